@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from benchmarks.accuracy import auto_radius, calibration, comparison, family, monitoring
 from benchmarks.accuracy.store import PUBLISHED, Store
-from benchmarks.accuracy.tasks import CLASSIFIERS, TASKS
+from benchmarks.accuracy.tasks import CLASSIFIERS, SMALL_TASKS
 from benchmarks.papers import ablations, drift, fine_tuned, minima
 from benchmarks.speed import (
     accelerator,
@@ -36,7 +36,7 @@ def pages() -> dict[Path, str]:
             "accuracy": comparison.tables(store, tasks),
             "family": family.tables(store, family.FAMILY_TASKS),
         },
-        "results/auto-radius.md": {"auto": auto_radius.tables(store, list(TASKS))},
+        "results/auto-radius.md": {"auto": auto_radius.tables(store, list(SMALL_TASKS))},
         "analysis/pretrained.md": {"encoder": fine_tuned.table(store)},
         "results/calibration.md": {"calibration": calibration.tables(store, tasks)},
         "results/paper-figures.md": {
@@ -52,7 +52,7 @@ def figures() -> dict[Path, Figure]:
     store = Store(PUBLISHED, read_only=True)
     drawn = {
         "accuracy-cost": comparison.figure(store, list(CLASSIFIERS)),
-        "auto-cost": auto_radius.figure(store, list(TASKS)),
+        "auto-cost": auto_radius.figure(store, list(SMALL_TASKS)),
         "pretrained": fine_tuned.figure(store),
         "metrics": monitoring.figure(store),
         "paper-minima": minima.surfaces_figure(store, minima.MINIMA_TASKS[0]),

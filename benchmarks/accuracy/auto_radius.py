@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from benchmarks.accuracy import arms, calibration, report
 from benchmarks.accuracy.store import Store
-from benchmarks.accuracy.tasks import TASKS
+from benchmarks.accuracy.tasks import SMALL_TASKS
 from benchmarks.common.tables import markdown, mean_and_spread
 
 DEVELOPMENT_TASKS = (*calibration.DEVELOPMENT_TASKS, "encoder")
@@ -105,4 +105,4 @@ def figure(store: Store, tasks: Sequence[str]) -> Figure:
 
 
 if __name__ == "__main__":
-    report.main(__doc__, tables, list(TASKS))
+    report.main(__doc__, tables, list(SMALL_TASKS))

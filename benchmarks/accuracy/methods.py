@@ -21,6 +21,7 @@ class Settings(NamedTuple):
     steps: Any
     rho: jax.Array
     k: Any
+    frozen: Any = None
 
 
 def _plain_gradient(loss: Loss, params: Any, batch: Examples, settings: Settings) -> Any:
@@ -50,7 +51,7 @@ def _first(build: Callable[[Settings], optax.GradientTransformation], **fields: 
 
 
 def _looksam(alpha: float | None) -> Method:
-    return _first(lambda s: sam_optax.looksam(s.rho, k=s.k, alpha=alpha))
+    return _first(lambda s: sam_optax.looksam(s.rho, k=s.k, alpha=alpha, frozen=s.frozen))
 
 
 def _p_norm_sam(p: float) -> Method:
@@ -72,10 +73,10 @@ def _m_sharpness_gradient(
 
 METHODS = {
     "base": Method(extra_gradients=0),
-    "sam": _first(lambda s: sam_optax.sam(s.rho)),
+    "sam": _first(lambda s: sam_optax.sam(s.rho, frozen=s.frozen)),
     "monitored-sam": _first(lambda s: sam_optax.sam(s.rho, monitor=True)),
-    "auto-sam": _first(lambda s: sam_optax.sam("auto")),
-    "auto-sam-1/16": _first(lambda s: sam_optax.sam("auto"), ascent_fraction=1 / 16),
+    "auto-sam": _first(lambda s: sam_optax.sam("auto", frozen=s.frozen)),
+    "auto-sam-1/16": _first(lambda s: sam_optax.sam("auto", frozen=s.frozen), ascent_fraction=1 / 16),
     "auto-looksam": _first(lambda s: sam_optax.looksam("auto", k=s.k)),
     "periodic-sam": _looksam(alpha=0.0),
     "looksam": _looksam(alpha=None),

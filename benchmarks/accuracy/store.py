@@ -3,6 +3,7 @@
 import csv
 import functools
 import io
+import json
 from collections.abc import Callable
 from dataclasses import astuple, fields
 from pathlib import Path
@@ -52,6 +53,22 @@ class Store:
             _append(path, key, self._saved[key])
             tqdm.write(f"{run}: {self._saved[key].validation:.1f}% on validation")
         return self._saved[key]
+
+    def record(self, name: str, run: Run, compute: Callable[[Run], Any]) -> Any:
+        """Returns `compute(run)`, from a JSON file for `name` and the task if it is there."""
+        path = self.folder / f"{name}-{run.task}.json"
+        key = " ".join(map(str, astuple(run)[1:]))
+
+        def saved() -> dict[str, Any]:
+            return json.loads(path.read_bytes()) if path.exists() else {}
+
+        if key not in saved():
+            self.require_writable(str(run))
+            found = {key: compute(run)}
+            lines = (f"{json.dumps(k)}: {json.dumps(x)}" for k, x in (saved() | found).items())
+            save(path, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
+            tqdm.write(f"{run}: {found[key]}")
+        return saved()[key]
 
     def arrays(
         self, name: str, compute: Callable[[], dict[str, np.ndarray]]

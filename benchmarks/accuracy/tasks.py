@@ -9,13 +9,16 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from benchmarks.common import data, encoder, reviews
+from benchmarks.common import data, encoder, resnet, reviews
 from benchmarks.common.models import CNN, MLP, LanguageModel, ViT
 
 VALIDATION_SIZE = 3000
 IMAGE_SIDE = 15
 LABEL_NOISE = 0.4
 CHARACTERS = 16
+SHORT_SENTENCE = 20
+LARGE_IMAGE_SIDE = 56
+FROZEN_BY_LORA = {"params": {"layers": True, "lora": False, "Dense_0": False}}
 
 
 @dataclass(frozen=True)
@@ -35,15 +38,20 @@ class Task:
     learning_rate: float = 0.05
     rho: float = 0.05
     is_costly: bool = False
+    lora: bool = False
 
     @property
     def steps_per_epoch(self) -> int:
         return self.train_size // self.batch_size
 
 
-def _clean_and_noisy(name: str, task: Task, noisy_rho: float) -> dict[str, Task]:
-    noisy = replace(task, label_noise=LABEL_NOISE, rho=noisy_rho)
+def _clean_and_noisy(
+    name: str, task: Task, noisy_rho: float, noise: float = LABEL_NOISE
+) -> dict[str, Task]:
+    noisy = replace(task, label_noise=noise, rho=noisy_rho)
     return {f"{name}-clean": task, f"{name}-noisy": noisy}
+
+
 
 
 _VIT = ViT(patch=5, width=32, depth=2, heads=2, mlp_width=64)
@@ -55,12 +63,22 @@ CLASSIFIERS = {
 }
 _LANGUAGE_MODEL = LanguageModel(len(reviews.ALPHABET) + 1)
 _FINE_TUNING = Task(encoder.SentenceClassifier(), 512, 32, 6, "sentiment", 0.2, True, 1e-4)
-TASKS = {
+SMALL_TASKS = {
     **CLASSIFIERS,
     "regression": Task(MLP((256, 256), classes=105), 512, 64, 100, "halves", 0, True, 1e-3),
     "language": Task(_LANGUAGE_MODEL, 1024, 32, 20, "characters", 0, True, 3e-3),
     "encoder": replace(_FINE_TUNING, is_costly=True),
 }
+_MINI_LM = encoder.SentenceClassifier(head_scale=0.02)
+_FULL = Task(_MINI_LM, 512, 32, 4, "short-sentiment", 0, True, 1e-4, is_costly=True)
+_LORA = replace(_FULL, model=_MINI_LM.clone(rank=8), learning_rate=3e-3, lora=True)
+_RESNET = replace(_FULL, model=resnet.ImageClassifier(), dataset="large-fashion-mnist")
+PRETRAINED = {
+    **_clean_and_noisy("minilm", _FULL, 0.05, noise=0.2),
+    **_clean_and_noisy("lora", _LORA, 0.05, noise=0.2),
+    **_clean_and_noisy("resnet", _RESNET, 0.05),
+}
+TASKS = SMALL_TASKS | PRETRAINED
 
 
 def base_optimiser(
@@ -96,5 +114,11 @@ def _splits(dataset: str, train_size: int) -> data.Splits:
     if dataset == "sentiment":
         texts, embed = reviews.sentences(train_size, 512, 1024), encoder.checkpoint().embed
         return data.Splits(*(data.Examples(embed(x), y) for x, y in texts))
+    if dataset == "short-sentiment":
+        model = encoder.checkpoint()
+        texts = reviews.sentences(train_size, 512, 1024, lambda x: model.lengths(x) <= SHORT_SENTENCE)
+        return data.Splits(*(data.Examples(model.embed(x)[:, :SHORT_SENTENCE], y) for x, y in texts))
+    if dataset == "large-fashion-mnist":
+        return data.fashion_mnist(train_size, 512, LARGE_IMAGE_SIDE, test_size=1024)
     images = data.fashion_mnist(train_size, VALIDATION_SIZE, IMAGE_SIDE)
     return data.Splits(*map(data.lower_halves, images)) if dataset == "halves" else images

@@ -13,7 +13,7 @@ import optax
 
 import sam_optax
 from benchmarks.accuracy.methods import METHODS, Method, Settings
-from benchmarks.accuracy.tasks import TASKS, Task, base_optimiser, load
+from benchmarks.accuracy.tasks import FROZEN_BY_LORA, TASKS, Task, base_optimiser, load
 from benchmarks.common.data import Examples
 
 
@@ -49,9 +49,13 @@ class Recipe(NamedTuple):
     model: nn.Module
     adam: bool
     method: Method
+    lora: bool
 
     def optimiser(self, settings: Settings) -> optax.GradientTransformation:
         base = base_optimiser(self.adam, settings.learning_rate, settings.steps)
+        if self.lora:
+            base = optax.selective_transform(base, freeze_mask=FROZEN_BY_LORA)
+            settings = settings._replace(frozen=FROZEN_BY_LORA)
         return self.method.wrap(base, settings)
 
 
@@ -61,7 +65,7 @@ class Trainer:
     def __init__(self, run: Run) -> None:
         task = TASKS[run.task]
         self._examples = load(task).train
-        self._recipe = Recipe(task.model, task.adam, METHODS[run.method])
+        self._recipe = Recipe(task.model, task.adam, METHODS[run.method], task.lora)
         self._settings = Settings(
             jnp.float32(run.learning_rate),
             jnp.int32(run.steps),
@@ -91,18 +95,25 @@ def batches(run: Run) -> Iterator[np.ndarray]:
         yield from rng.permutation(task.train_size).astype(np.int32).reshape(-1, task.batch_size)
 
 
-def train(run: Run) -> tuple[Any, int]:
-    """Returns the final weights, or those of the best validation epoch, and the steps to them."""
-    task = TASKS[run.task]
+def epochs(run: Run) -> Iterator[Trainer]:
+    """Trains, and pauses after each epoch."""
     trainer = Trainer(run)
-    best, best_accuracy = None, -1.0
     # A Python loop with a static refresh: on CPU, convolutions are slow inside scan and cond.
     for step, index in enumerate(batches(run)):
         trainer.step(index, run.refreshes(step), run.probes(step))
-        if run.stop_early and (step + 1) % task.steps_per_epoch == 0:
+        if (step + 1) % TASKS[run.task].steps_per_epoch == 0:
+            yield trainer
+
+
+def train(run: Run) -> tuple[Any, int]:
+    """Returns the final weights, or those of the best validation epoch, and the steps to them."""
+    task = TASKS[run.task]
+    best, best_accuracy = None, -1.0
+    for epoch, trainer in enumerate(epochs(run), start=1):
+        if run.stop_early:
             weights = trainer.weights()
             if (score := accuracy(task, weights, load(task).validation)) > best_accuracy:
-                best, best_accuracy = (weights, step + 1), score
+                best, best_accuracy = (weights, epoch * task.steps_per_epoch), score
     return best or (trainer.weights(), run.steps)
 
 
@@ -114,12 +125,15 @@ def loss(model: nn.Module, params: Any, batch: Examples) -> jax.Array:
     return optax.softmax_cross_entropy_with_integer_labels(outputs, batch.labels).mean()
 
 
-def accuracy(task: Task, params: Any, examples: Examples) -> float:
-    """Returns the percentage of labels predicted; in a regression, of the variance explained."""
+def predict(task: Task, params: Any, examples: Examples) -> np.ndarray:
     size = task.batch_size if task.is_costly else len(examples.labels)
     chunks = np.split(np.asarray(examples.inputs), range(size, len(examples.labels), size))
-    outputs = np.concatenate([_outputs(task.model, params, chunk) for chunk in chunks])
-    labels = np.asarray(examples.labels)
+    return np.concatenate([_outputs(task.model, params, chunk) for chunk in chunks])
+
+
+def accuracy(task: Task, params: Any, examples: Examples) -> float:
+    """Returns the percentage of labels predicted; in a regression, of the variance explained."""
+    outputs, labels = predict(task, params, examples), np.asarray(examples.labels)
     if _is_regression(examples):
         return 100 * float(1 - np.mean((outputs - labels) ** 2) / labels.var(axis=0).mean())
     return 100 * float(np.mean(outputs.argmax(axis=-1) == labels))

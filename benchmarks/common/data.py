@@ -52,11 +52,11 @@ def digits() -> Splits:
     return _standardised(Splits(*(pool.take(part) for part in parts)))
 
 
-def fashion_mnist(train_size: int, validation_size: int, side: int) -> Splits:
+def fashion_mnist(train_size: int, validation_size: int, side: int, test_size: int | None = None) -> Splits:
     """Returns two disjoint samples of the training set, and the test set, at `side` pixels."""
     folder = fashion_mnist_folder()
     pool = _shuffled(_read_examples(folder / FILES[0], folder / FILES[1]))
-    test = _read_examples(folder / FILES[2], folder / FILES[3])
+    test = _read_examples(folder / FILES[2], folder / FILES[3]).take(slice(test_size))
     if train_size + validation_size > len(pool.labels):
         raise DataError(
             f"{folder} holds {len(pool.labels)} training images, fewer than the "

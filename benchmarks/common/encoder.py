@@ -4,48 +4,34 @@ The forward pass is written here because Transformers 5 has no JAX, and KerasHub
 """
 
 import functools
-import json
-import os
 from collections.abc import Iterable
-from pathlib import Path
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.common.data import DataError
+from benchmarks.common.hub import Weights, download
 
 MINI_LM = "sentence-transformers/all-MiniLM-L6-v2"
 SOURCE_VARIABLE = "ENCODER"
 TOKENS = 32
-Weights = dict[str, jax.Array]
 
 
 class Checkpoint:
     """A BERT model, from the hub by its name or from a folder."""
 
-    def __init__(self, source: str) -> None:
-        try:
-            from huggingface_hub import snapshot_download
-            from safetensors.flax import load_file
-            from tokenizers import Padding, Tokenizer, Truncation
-        except ModuleNotFoundError as error:
-            raise DataError(f'{error}. Run `pip install ".[text]"`.') from error
-        files, folder = ["config.json", "model.safetensors", "tokenizer.json"], Path(source)
-        try:
-            if not folder.is_dir():
-                folder = Path(snapshot_download(source, allow_patterns=files))
-            self.config = json.loads((folder / files[0]).read_text(encoding="utf-8"))
-            self.weights: Weights = load_file(folder / files[1])
-            tokenizer = Tokenizer.from_file(folder / files[2])
-        except (OSError, ValueError) as error:
-            raise DataError(
-                f"Could not load {source} ({error}). Check the name and the network, or set"
-                f" {SOURCE_VARIABLE} to a folder that holds {', '.join(files)}."
-            ) from error
+    def __init__(self, name: str = MINI_LM) -> None:
+        folder, self.config, self.weights = download(name, SOURCE_VARIABLE, "tokenizer.json")
+        from tokenizers import Padding, Tokenizer, Truncation
+
+        tokenizer = Tokenizer.from_file(folder / "tokenizer.json")
         tokenizer.truncation, tokenizer.padding = Truncation(TOKENS), Padding(length=TOKENS)
         self.tokenizer = tokenizer.compile()
+
+    def lengths(self, texts: Iterable[str]) -> np.ndarray:
+        """Returns each text's number of tokens, up to `TOKENS`."""
+        return np.array([sum(x.attention_mask) for x in self.tokenizer.encode_batch(list(texts))])
 
     def embed(self, texts: Iterable[str]) -> np.ndarray:
         """Returns what the first layer reads: a vector for each token, and zeros for padding."""
@@ -66,7 +52,10 @@ class Checkpoint:
         is_token = jnp.any(x != 0, axis=-1)
 
         def dense(name: str, x: jax.Array) -> jax.Array:
-            return x @ weights[f"{name}.weight"].T + weights[f"{name}.bias"]
+            y = x @ weights[f"{name}.weight"].T + weights[f"{name}.bias"]
+            if f"{name}.lora_a" in weights:
+                y += x @ weights[f"{name}.lora_a"] @ weights[f"{name}.lora_b"]
+            return y
 
         def add_and_normalise(name: str, x: jax.Array, y: jax.Array) -> jax.Array:
             return self._normalise(weights, name, x + dense(f"{name}.dense", y))
@@ -88,18 +77,35 @@ class Checkpoint:
         return x * weights[f"{name}.LayerNorm.weight"] + weights[f"{name}.LayerNorm.bias"]
 
 
-@functools.cache
-def checkpoint() -> Checkpoint:
-    with jax.ensure_compile_time_eval():
-        return Checkpoint(os.environ.get(SOURCE_VARIABLE, MINI_LM))
+checkpoint = functools.cache(Checkpoint)
 
 
 class SentenceClassifier(nn.Module):
-    """The encoder's layers and a new head, on the result of `Checkpoint.embed`."""
+    """The encoder's layers and a new head, on the result of `Checkpoint.embed`.
+
+    With a `rank`, the queries and values get LoRA's factors. `head_scale` is the deviation of the
+    head's first weights; by default it is Flax's.
+    """
 
     classes: int = 2
+    rank: int = 0
+    head_scale: float | None = None
 
     @nn.compact
     def __call__(self, embedded: jax.Array) -> jax.Array:
         layers = self.param("layers", lambda key: checkpoint().layers())
-        return nn.Dense(self.classes)(checkpoint().encode(layers, embedded))
+        lora = self.param("lora", lora_factors, layers, self.rank) if self.rank else {}
+        scale = self.head_scale
+        init = nn.initializers.normal(scale) if scale else nn.initializers.lecun_normal()
+        return nn.Dense(self.classes, kernel_init=init)(checkpoint().encode(layers | lora, embedded))
+
+
+def lora_factors(key: jax.Array, layers: Weights, rank: int) -> Weights:
+    """Returns two factors, whose product is zero, for each layer's query and value."""
+    names = [name for name in layers if name.endswith(("query.weight", "value.weight"))]
+    factors = {}
+    for name, own_key in zip(names, jax.random.split(key, len(names)), strict=True):
+        (outputs, inputs), layer = layers[name].shape, name.removesuffix(".weight")
+        factors[f"{layer}.lora_a"] = nn.initializers.lecun_normal()(own_key, (inputs, rank))
+        factors[f"{layer}.lora_b"] = jnp.zeros((rank, outputs))
+    return factors

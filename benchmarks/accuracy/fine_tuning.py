@@ -1,0 +1,61 @@
+"""Fine-tunes pretrained networks with AdamW, SAM, LookSAM and the untuned call."""
+
+from dataclasses import replace
+from typing import Any
+
+from benchmarks.accuracy import arms
+from benchmarks.accuracy.scores import scores
+from benchmarks.accuracy.store import TUNING_SEED, Store
+from benchmarks.accuracy.tasks import TASKS, load
+from benchmarks.accuracy.training import Run, epochs
+
+RATE_FACTORS = (1 / 3, 1, 3)
+RADII = (0.0125, 0.05, 0.2)
+
+
+def _measure(run: Run) -> dict[str, Any]:
+    """Returns the scores of the last weights and, for AdamW, those of its best epoch."""
+    task, splits = TASKS[run.task], load(TASKS[run.task])
+    best: Any = None
+    for epoch, trainer in enumerate(epochs(run), start=1):
+        if run.method == "base" or epoch == run.epochs:
+            weights = trainer.weights()
+            last = weights, {"epoch": epoch, "validation": scores(task, weights, splits.validation)}
+            best = max(best or last, last, key=lambda each: _merit(each[1]))
+    if run.seed != TUNING_SEED:
+        for weights, found in [last] if best is last else [last, best]:
+            found["test"] = scores(task, weights, splits.test)
+    return {"last": last[1], "best": best[1]}
+
+
+def _merit(found: dict[str, Any]) -> tuple[float, float]:
+    return found["validation"]["accuracy"], -found["validation"]["log loss"]
+
+
+def result(store: Store, run: Run) -> dict[str, Any]:
+    """Stopping early changes nothing in the training, so both results come from one run."""
+    both = store.record("fine-tuning", replace(run, stop_early=False), _measure)
+    return both["best" if run.stop_early else "last"]
+
+
+def _best(store: Store, runs: list[Run]) -> Run:
+    return max(runs, key=lambda run: _merit(result(store, run)))
+
+
+def tuned_base(store: Store, task: str, stop_early: bool = False) -> Run:
+    run = replace(arms.untuned(task), stop_early=stop_early, seed=TUNING_SEED)
+    rates = (float(f"{factor * run.learning_rate:.3g}") for factor in RATE_FACTORS)
+    return _best(store, [replace(run, learning_rate=rate) for rate in rates])
+
+
+def tuned(store: Store, task: str) -> dict[str, Run]:
+    """Returns each arm's run. The methods take the learning rate that was best for AdamW."""
+    base = tuned_base(store, task)
+    sam = _best(store, [replace(base, method="sam", rho=rho) for rho in RADII])
+    return {
+        "AdamW": base,
+        "AdamW, best epoch": tuned_base(store, task, stop_early=True),
+        "SAM": sam,
+        "LookSAM": replace(sam, method="looksam", k=5),
+        "Auto, 1/16": replace(base, method="auto-sam-1/16"),
+    }

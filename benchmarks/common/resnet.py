@@ -1,0 +1,76 @@
+"""timm's pretrained ResNet-18, under its checkpoint's own names."""
+
+import functools
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from benchmarks.common.hub import Weights, download
+
+RESNET_18 = "timm/resnet18.a1_in1k"
+SOURCE_VARIABLE = "RESNET"
+
+
+@functools.cache
+def checkpoint() -> tuple[Weights, Weights]:
+    """Returns the weights without the ImageNet head, and BatchNorm's statistics."""
+    weights: Weights = {}
+    statistics: Weights = {}
+    for name, x in download(RESNET_18, SOURCE_VARIABLE).weights.items():
+        if not name.startswith("fc.") and not name.endswith("num_batches_tracked"):
+            (statistics if "running_" in name else weights)[name] = x
+    return weights, statistics
+
+
+def features(weights: Weights, statistics: Weights, images: jax.Array) -> jax.Array:
+    """Returns the pooled features of (batch, height, width, 3) images, by the given statistics."""
+
+    def layer(conv: str, norm: str, x: jax.Array, stride: int = 1) -> jax.Array:
+        x = _convolve(x, weights[f"{conv}.weight"], stride)
+        mean, variance = statistics[f"{norm}.running_mean"], statistics[f"{norm}.running_var"]
+        x = jax.nn.standardize(x, mean=mean, variance=variance, epsilon=1e-5)
+        return x * weights[f"{norm}.weight"] + weights[f"{norm}.bias"]
+
+    x = nn.max_pool(nn.relu(layer("conv1", "bn1", images, 2)), (3, 3), (2, 2), ((1, 1), (1, 1)))
+    for block in (f"layer{stage}.{number}" for stage in (1, 2, 3, 4) for number in (0, 1)):
+        halves = f"{block}.downsample.0.weight" in weights
+        y = nn.relu(layer(f"{block}.conv1", f"{block}.bn1", x, 1 + halves))
+        y = layer(f"{block}.conv2", f"{block}.bn2", y)
+        if halves:
+            x = layer(f"{block}.downsample.0", f"{block}.downsample.1", x, 2)
+        x = nn.relu(x + y)
+    return x.mean(axis=(1, 2))
+
+
+def _convolve(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
+    side, margin = len(kernel), (len(kernel) // 2,) * 2
+    if x.shape[1] > 4:
+        axes = "NHWC", "HWIO", "NHWC"
+        return jax.lax.conv_general_dilated(x, kernel, [stride] * 2, [margin] * 2, None, None, axes)
+    # On the smallest maps XLA's convolution is fifty times slower than this, on a CPU.
+    padded, (height, width) = jnp.pad(x, ((0, 0), margin, margin, (0, 0))), x.shape[1:3]
+    patches = [
+        padded[:, i : i + height : stride, j : j + width : stride]
+        for i in range(side)
+        for j in range(side)
+    ]
+    return jnp.concatenate(patches, axis=-1) @ kernel.reshape(-1, kernel.shape[-1])
+
+
+def channels_last(weights: Weights) -> Weights:
+    """Returns PyTorch's kernels in Flax's order of axes, which a CPU need not rearrange."""
+    return {name: w.transpose(2, 3, 1, 0) if w.ndim == 4 else w for name, w in weights.items()}
+
+
+class ImageClassifier(nn.Module):
+    """The ResNet and a new head, on grey images. BatchNorm keeps its pretrained statistics."""
+
+    classes: int = 10
+
+    @nn.compact
+    def __call__(self, images: jax.Array) -> jax.Array:
+        pretrained, statistics = checkpoint()
+        layers = self.param("layers", lambda key: channels_last(pretrained))
+        x = features(layers, statistics, jnp.repeat(images, 3, axis=-1))
+        return nn.Dense(self.classes, kernel_init=nn.initializers.normal(0.02))(x)
