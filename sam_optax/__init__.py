@@ -6,6 +6,7 @@ The submodules `linen`, `nnx`, `keras` and `analysis` need extras, and are impor
 import importlib
 from types import ModuleType
 
+from sam_optax import compression as compression
 from sam_optax import frame as frame
 from sam_optax._ascents.adaptive import adaptive_ascent
 from sam_optax._ascents.auto_radius import AutoRadius, SteeringState
@@ -32,6 +33,7 @@ from sam_optax._guards.categories import (
 )
 from sam_optax._guards.named_axes import local_params
 from sam_optax._methods.asam import asam
+from sam_optax._methods.cram import cram
 from sam_optax._methods.custom_sam import custom_sam
 from sam_optax._methods.friendly_sam import friendly_sam
 from sam_optax._methods.gradient_norm_penalty import gradient_norm_penalty
@@ -79,6 +81,7 @@ __all__ = [
     "adaptive_ascent",
     "asam",
     "check_setup",
+    "cram",
     "custom_sam",
     "dual_norm_ascent",
     "eval_params",

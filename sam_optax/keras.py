@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 from typing import Any
 
 import jax
@@ -183,8 +184,8 @@ class SharpnessAware(keras.Model):
 
     def _keys(self) -> list[str]:
         """The weights' paths, by which masks know them. Keras lets two weights share one."""
-        paths = [variable.path for variable in self.model.trainable_variables]
-        return [f"{paths[:i].count(path) or ''}{path}" for i, path in enumerate(paths)]
+        seen: dict[str, Any] = collections.defaultdict(itertools.count)
+        return [f"{next(seen[w.path]) or ''}{w.path}" for w in self.model.trainable_variables]
 
     def _named(self, values: list) -> dict[str, Any]:
         # Ordered, since generated names differ between runs, and so would their sorted order.

@@ -68,6 +68,10 @@ def _mean(g, g_s):
     return jax.tree.map(lambda a, b: (a + b) / 2, g, g_s)
 
 
+def _kernels(params):
+    return jax.tree.map_with_path(lambda path, w: not path or "kernel" in str(path), params)
+
+
 r, s = reference, sam_optax
 _every_third = {"trees": 1, "extra_gradients": 3}
 # fmt: off
@@ -86,6 +90,7 @@ METHODS = [
     Method("sam_on", s.sam, {"mask": s.normalization_mask}, like(r.sam, mask=NORM_LAYER)),
     Method("late_sam", s.sam, {"start_step": 2}, like(r.sam, start_step=2), extra_gradients=5),
     Method("custom_sam", s.custom_sam, {"rule": _mean}, like(r.gradient_norm_penalty, alpha=0.5)),
+    Method("cram", s.cram, {"compress": s.compression.prune(0.4, mask=_kernels)}, like(r.cram, compress=lambda x, t: r.pruned(x, 0.4, KERNEL))),
 ]
 # Other settings, and combinations that have no name.
 COMBINATIONS = [

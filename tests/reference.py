@@ -154,13 +154,14 @@ def at(value, t):
     return float(value(t)) if callable(value) else value
 
 
-def both_gradients(w, grad_fns, rho, ascent, mask):
+def both_gradients(w, grad_fns, rho, ascent, mask, through=lambda x: (x, 1.0)):
     g = np.mean([f(w) for f in grad_fns], axis=0)
     g_s = []
     for f in grad_fns:
         a = getattr(f, "ascent", f)
         d = ascent.direction(mask * a(w), w, rho, lambda x, a=a: mask * a(x))
-        g_s.append(f(w + rho * d))
+        x, slope = through(w + rho * d)
+        g_s.append(slope * f(x))
     ascent.observe(mask * np.mean([getattr(f, "ascent", f)(w) for f in grad_fns], axis=0))
     ascent.after(g, np.mean(g_s, axis=0))
     return g, np.mean(g_s, axis=0)
@@ -184,6 +185,34 @@ def gsam(rho, *, alpha=0.4, **options):
 
 def gradient_norm_penalty(rho, *, alpha=0.8, **options):
     return sam(rho, rule=lambda g, g_s: (1 - alpha) * g + alpha * g_s, **options)
+
+
+def pruned(x, sparsity, among):
+    """The pruned weights and their derivative. `among` is an index."""
+    places, kept = np.arange(len(x))[among], np.ones(len(x))
+    kept[places[np.argsort(abs(x[among]), kind="stable")[: round(sparsity * len(places))]]] = 0
+    return kept * x, kept
+
+
+def rounded(w, bits, axis=None):
+    """To the nearest point of the grid, found by trying them all."""
+    largest = abs(w).max(axis, keepdims=True)
+    grid = largest[..., None] * np.linspace(-1, 1, 2**bits - 1) + 0 * w[..., None]
+    return np.take_along_axis(grid, abs(grid - w[..., None]).argmin(-1)[..., None], -1)[..., 0]
+
+
+def cram(rho, *, compress, ascent=None, mask=1.0, start_step=0):
+    """`compress(x, t)` gives the compressed weights and their derivative, entry by entry."""
+    ascent, clock = ascent or Ascent(), itertools.count()
+
+    def step(w, grad_fns):
+        t = next(clock)
+        if t < start_step:
+            return np.mean([f(w) for f in grad_fns], axis=0)
+        both = both_gradients(w, grad_fns, at(rho, t), ascent, mask, lambda x: compress(x, t))
+        return np.mean(both, axis=0)
+
+    return step
 
 
 def looksam(rho, *, k=5, alpha=0.3, ascent=None, mask=1.0, start_step=0, refresh=None):

@@ -42,16 +42,23 @@ def _best(store: Store, runs: list[Run]) -> Run:
     return max(runs, key=lambda run: _merit(result(store, run)))
 
 
+def at_each_rate(run: Run) -> list[Run]:
+    return [replace(run, learning_rate=float(f"{x * run.learning_rate:.3g}")) for x in RATE_FACTORS]
+
+
 def tuned_base(store: Store, task: str, stop_early: bool = False) -> Run:
     run = replace(arms.untuned(task), stop_early=stop_early, seed=TUNING_SEED)
-    rates = (float(f"{factor * run.learning_rate:.3g}") for factor in RATE_FACTORS)
-    return _best(store, [replace(run, learning_rate=rate) for rate in rates])
+    return _best(store, at_each_rate(run))
+
+
+def tuned_sam(store: Store, task: str) -> Run:
+    base = tuned_base(store, task)
+    return _best(store, [replace(base, method="sam", rho=rho) for rho in RADII])
 
 
 def tuned(store: Store, task: str) -> dict[str, Run]:
     """Returns each arm's run. The methods take the learning rate that was best for AdamW."""
-    base = tuned_base(store, task)
-    sam = _best(store, [replace(base, method="sam", rho=rho) for rho in RADII])
+    base, sam = tuned_base(store, task), tuned_sam(store, task)
     return {
         "AdamW": base,
         "AdamW, best epoch": tuned_base(store, task, stop_early=True),

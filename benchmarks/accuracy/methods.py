@@ -9,9 +9,12 @@ import jax
 import optax
 
 import sam_optax
+from benchmarks.accuracy import compression_rivals as rivals
 from benchmarks.common.data import Examples
 
 Loss = Callable[[Any, Examples], jax.Array]
+PRUNING = sam_optax.compression.prune(0.3, up_to=0.9)
+ROUNDING = sam_optax.compression.quantize([2, 3, 4])
 
 
 class Settings(NamedTuple):
@@ -71,12 +74,25 @@ def _m_sharpness_gradient(
     return jax.tree.map(lambda gradient: gradient.mean(axis=0), gradients)
 
 
+def _rounded_gradient(loss: Loss, params: Any, batch: Examples, settings: Settings) -> Any:
+    return jax.grad(lambda p: loss(ROUNDING.at(bits=settings.k)(p), batch))(params)
+
+
+def _gradually(prune: Callable[[Settings], Any]) -> Method:
+    return Method(
+        lambda base, s: optax.chain(base, rivals.gradual_pruning(prune(s), s.steps)),
+        extra_gradients=0,
+    )
+
+
 METHODS = {
     "base": Method(extra_gradients=0),
     "sam": _first(lambda s: sam_optax.sam(s.rho, frozen=s.frozen)),
     "monitored-sam": _first(lambda s: sam_optax.sam(s.rho, monitor=True)),
     "auto-sam": _first(lambda s: sam_optax.sam("auto", frozen=s.frozen)),
-    "auto-sam-1/16": _first(lambda s: sam_optax.sam("auto", frozen=s.frozen), ascent_fraction=1 / 16),
+    "auto-sam-1/16": _first(
+        lambda s: sam_optax.sam("auto", frozen=s.frozen), ascent_fraction=1 / 16
+    ),
     "auto-looksam": _first(lambda s: sam_optax.looksam("auto", k=s.k)),
     "periodic-sam": _looksam(alpha=0.0),
     "looksam": _looksam(alpha=None),
@@ -96,6 +112,12 @@ METHODS = {
         weights=lambda state, params: sam_optax.eval_params(state, params),
         extra_gradients=0,
     ),
+    "cram-pruning": _first(lambda s: sam_optax.cram(PRUNING, s.rho)),
+    "cram-rounding": _first(lambda s: sam_optax.cram(ROUNDING, s.rho)),
+    # For these, `k` is the percentage pruned or the number of bits.
+    "gradual-pruning": _gradually(lambda s: rivals.towards(s.k)),
+    "gradual-2:4": _gradually(lambda s: rivals.towards_two_of_four),
+    "quantisation-aware": Method(gradient=_rounded_gradient, extra_gradients=0),
     # A Hessian-vector product is counted as two gradients.
     "second-order-sam": Method(gradient=_second_order_gradient, extra_gradients=3),
     **{f"sam-p{p}": _p_norm_sam(p) for p in (1.5, 4.0, float("inf"))},

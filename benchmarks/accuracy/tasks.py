@@ -52,8 +52,6 @@ def _clean_and_noisy(
     return {f"{name}-clean": task, f"{name}-noisy": noisy}
 
 
-
-
 _VIT = ViT(patch=5, width=32, depth=2, heads=2, mlp_width=64)
 CLASSIFIERS = {
     **_clean_and_noisy("mlp", Task(MLP((128, 128), layer_norm=True), 2048, 64, 40), 0.1),
@@ -116,8 +114,12 @@ def _splits(dataset: str, train_size: int) -> data.Splits:
         return data.Splits(*(data.Examples(embed(x), y) for x, y in texts))
     if dataset == "short-sentiment":
         model = encoder.checkpoint()
-        texts = reviews.sentences(train_size, 512, 1024, lambda x: model.lengths(x) <= SHORT_SENTENCE)
-        return data.Splits(*(data.Examples(model.embed(x)[:, :SHORT_SENTENCE], y) for x, y in texts))
+        texts = reviews.sentences(
+            train_size, 512, 1024, lambda x: model.lengths(x) <= SHORT_SENTENCE
+        )
+        return data.Splits(
+            *(data.Examples(model.embed(x)[:, :SHORT_SENTENCE], y) for x, y in texts)
+        )
     if dataset == "large-fashion-mnist":
         return data.fashion_mnist(train_size, 512, LARGE_IMAGE_SIDE, test_size=1024)
     images = data.fashion_mnist(train_size, VALIDATION_SIZE, IMAGE_SIDE)

@@ -52,7 +52,9 @@ def digits() -> Splits:
     return _standardised(Splits(*(pool.take(part) for part in parts)))
 
 
-def fashion_mnist(train_size: int, validation_size: int, side: int, test_size: int | None = None) -> Splits:
+def fashion_mnist(
+    train_size: int, validation_size: int, side: int, test_size: int | None = None
+) -> Splits:
     """Returns two disjoint samples of the training set, and the test set, at `side` pixels."""
     folder = fashion_mnist_folder()
     pool = _shuffled(_read_examples(folder / FILES[0], folder / FILES[1]))

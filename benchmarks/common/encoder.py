@@ -97,7 +97,9 @@ class SentenceClassifier(nn.Module):
         lora = self.param("lora", lora_factors, layers, self.rank) if self.rank else {}
         scale = self.head_scale
         init = nn.initializers.normal(scale) if scale else nn.initializers.lecun_normal()
-        return nn.Dense(self.classes, kernel_init=init)(checkpoint().encode(layers | lora, embedded))
+        return nn.Dense(self.classes, kernel_init=init)(
+            checkpoint().encode(layers | lora, embedded)
+        )
 
 
 def lora_factors(key: jax.Array, layers: Weights, rank: int) -> Weights:

@@ -4,11 +4,14 @@
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
+
+from sam_optax import compression
 
 
 class MLP(nn.Module):
@@ -86,6 +89,15 @@ class LanguageModel(nn.Module):
         for _ in range(self.depth):
             x = _transformer_layer(x, self.heads, 2 * self.width, jnp.float32, mask)
         return nn.Dense(self.symbols)(nn.LayerNorm()(x))
+
+
+def divisible_by_four(params: Any) -> Any:
+    """The mask for 2:4 pruning: the weights of every layer but a first one with odd inputs."""
+    return jax.tree.map(
+        lambda flag, w: flag and (w.shape[-2] % 4 == 0 or (w.ndim == 3 and len(w) % 4 == 0)),
+        compression.weight_mask(params),
+        params,
+    )
 
 
 def _transformer_layer(

@@ -12,6 +12,8 @@ import optax
 
 import sam_optax
 from benchmarks.common import timing
+from benchmarks.common.models import divisible_by_four
+from sam_optax import compression
 
 Tree = Any
 Loss = Callable[[Tree, Tree], jax.Array]
@@ -137,6 +139,18 @@ def family_recipes() -> dict[str, Recipe]:
         "sam, before start_step": chained(sam_optax.sam(RHO, start_step=never)),
         "looksam, before start_step": chained(sam_optax.looksam(RHO, start_step=never)),
     }
+
+
+def cram_recipes() -> dict[str, Recipe]:
+    """CrAM with each compressor, beside SAM."""
+    compressors = {
+        "prune": compression.prune(0.3, up_to=0.9),
+        "prune by layer": compression.prune(0.3, up_to=0.9, by_layer=True),
+        "2:4": compression.prune_n_m(mask=divisible_by_four),
+        "4 bits": compression.quantize(4),
+    }
+    crams = {name: chained(sam_optax.cram(each, RHO)) for name, each in compressors.items()}
+    return {"sam": core_recipes()["sam"]} | {f"cram, {name}": x for name, x in crams.items()}
 
 
 def classification(model: Any, batch_size: int, side: int = 28) -> tuple[Loss, Tree, Tree]:

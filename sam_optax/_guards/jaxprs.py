@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 from jax.extend import core
@@ -30,23 +30,38 @@ def equations(program: core.Jaxpr, scope: str = "") -> Iterator[tuple[core.Jaxpr
 
 def reached(program: core.Jaxpr, sources: Iterable[core.Var]) -> set[str]:
     """The operations that depend on `sources`, whether or not their results are used."""
+    names, outputs = _follow(program, sources, ())
+    return names | {OUTPUT} if any(outputs) else names
+
+
+def reached_outputs(
+    program: core.Jaxpr, sources: Iterable[core.Var], avoiding: Container[str] = ()
+) -> list[bool]:
+    """Whether each output depends on `sources`, by a path with no operation of `avoiding`."""
+    return _follow(program, sources, avoiding)[1]
+
+
+def _follow(
+    program: core.Jaxpr, sources: Iterable[core.Var], avoiding: Container[str]
+) -> tuple[set[str], list[bool]]:
     dependent, names = set(sources), set()
 
     def depend(atoms: Iterable[Any]) -> list[bool]:
         return [isinstance(x, core.Var) and x in dependent for x in atoms]
 
     for equation in program.eqns:
-        if not any(inputs := depend(equation.invars)):
+        if not any(inputs := depend(equation.invars)) or equation.primitive.name in avoiding:
             continue
         inner = list(inner_programs(equation))
         if equation.primitive.name in _CALLS and len(inner[0].invars) == len(inputs):
-            found = reached(inner[0], itertools.compress(inner[0].invars, inputs))
+            given = itertools.compress(inner[0].invars, inputs)
+            found, outputs = _follow(inner[0], given, avoiding)
         else:
-            found = {equation.primitive.name, OUTPUT}.union(*(reached(p, p.invars) for p in inner))
-        if OUTPUT in found:
-            dependent.update(equation.outvars)
-        names |= found - {OUTPUT}
-    return names | {OUTPUT} if any(depend(program.outvars)) else names
+            found = {equation.primitive.name}.union(*(_follow(p, p.invars, ())[0] for p in inner))
+            outputs = [True] * len(equation.outvars)
+        dependent.update(itertools.compress(equation.outvars, outputs))
+        names |= found
+    return names, depend(program.outvars)
 
 
 def named_axes_of(equation: core.JaxprEqn) -> set[Any]:

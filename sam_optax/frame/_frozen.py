@@ -1,5 +1,6 @@
 """`frozen=`: a method runs on the tree without those leaves, and the user's functions get all."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -33,6 +34,14 @@ class Frozen:
         return jax.tree.map(
             lambda w, x: x if w is None else value(w), self.leaves, tree, is_leaf=is_none
         )
+
+    def split(self, whole: Tree) -> tuple[Tree, "Frozen"]:
+        """The trained leaves of another tree of parameters, and its frozen ones."""
+        other = copy.copy(self)
+        other.leaves = jax.tree.map(
+            lambda w, x: None if w is None else x, self.leaves, whole, is_leaf=is_none
+        )
+        return self._without(whole), other
 
     def whole(self, trained: Tree) -> Tree:
         return self._put_back(trained, lambda w: w)

@@ -19,6 +19,7 @@ from sam_optax._numerics.tracing import is_traced
 from sam_optax._params.views import floats, merge
 from sam_optax.frame._call import Call
 from sam_optax.frame._frozen import Frozen
+from sam_optax.frame._through import pass_through
 
 
 class GradWithAux:
@@ -32,6 +33,7 @@ class GradWithAux:
 
     Attributes:
         aux: From the whole batch's pass at `w + ε̂`, or at `w` on a step with no second gradient.
+            For `cram` it is always from `w`, since the other pass is of the compressed model.
 
     Example:
         >>> import jax, jax.numpy as jnp, sam_optax
@@ -66,9 +68,7 @@ class Gradients:
         extra_args: dict[str, Any],
     ) -> None:
         self._call, self._frozen, self._extra_args = call, frozen, extra_args
-        self._ascent_grad_fn: Any = ascent_grad_fn and self._on_trained(
-            ascent_grad_fn, "ascent_grad_fn"
-        )
+        self._ascent_grad_fn: Any = ascent_grad_fn
         self._name = "value_fn" if grad_fn is None else "grad_fn"
         self._given: Any = value_fn if grad_fn is None else grad_fn
         self.has_cheap_ascent = ascent_grad_fn is not None
@@ -76,6 +76,8 @@ class Gradients:
             check_function("ascent_grad_fn", ascent_grad_fn, "jax.grad(lambda p: loss(p, small))")
         self._whole = self._cheap = 0
         self._aux: Any = None
+        self._program: Any = None
+        self._is_pure = True
 
     def first(self) -> Tree:
         """`g`, the whole batch's gradient at `w`."""
@@ -94,18 +96,24 @@ class Gradients:
             self._whole += 1
             return self._at(params)[0]
         self._cheap += 1
-        grads = self._ascent_grad_fn(as_local(params, self._call.batch_axes))
+        grads = self._cheap_gradient(as_local(params, self._call.batch_axes))
         return self._call.gradient_view(grads, "The result of `ascent_grad_fn`")
 
-    def second(self, moved: Tree, epsilon: Tree, first: Tree) -> Tree:
+    def second(self, moved: Tree, epsilon: Tree, first: Tree, through: Callable | None) -> Tree:
         """`g_s`, with a warning if the function is not one that SAM can use."""
         self._whole += 1
         is_unchanged = side_effects.watch(self._given)
-        g_s, self._aux = self._at(moved)
+        if through is None or not jax.tree.leaves(floats(moved)):
+            g_s, self._aux = self._at(moved)
+        else:
+            whole, pull_back = pass_through(through, moved, self._frozen, self._call.batch_axes)
+            g_s, aux = self._at(*self._frozen.split(whole))
+            g_s, self._aux = pull_back(g_s), aux if self._aux is None else self._aux
+        self._is_pure = is_unchanged()
         is_tracing = any(map(is_traced, jax.tree.leaves(moved)))
         same_batch = None if self.has_cheap_ascent else first
         if is_tracing or ignored_argument.looks_ignored(same_batch, g_s):
-            self._inspect(moved, epsilon, is_pure=is_unchanged())
+            self._inspect(moved, epsilon)
         if self._call.may_lack_an_average:
             local_gradient.warn_if_only_second_is_local((first, floats(moved)), g_s, self._name)
         return g_s
@@ -119,14 +127,12 @@ class Gradients:
     @functools.cached_property
     def _share_of_ascent(self) -> float:
         params = as_local(self._call.params, self._call.batch_axes)
-        part, whole = (
-            ignored_argument.trace(function, params, floats(params))
-            for function in (self._ascent_grad_fn, self._gradient)
-        )
+        trace = functools.partial(ignored_argument.trace, params=params, perturbed=floats(params))
+        whole = self._program or (self._is_pure and trace(self._gradient))
+        part = whole and trace(self._cheap_gradient)
         return work(part.jaxpr) / work(whole.jaxpr) if part and whole else 1.0
 
-    @functools.cached_property
-    def _gradient(self) -> GradFn:
+    def require_function(self) -> None:
         if not callable(self._given):
             kind = type(self._given).__name__
             got = "neither" if self._given is None else f"a {kind} as `{self._name}`"
@@ -136,30 +142,33 @@ class Gradients:
                 " loss(p, batch)))`. In Flax, use `sam_optax.linen.TrainState` or"
                 " `sam_optax.nnx.step`."
             )
-        if isinstance(self._given, GradWithAux):
-            return self._on_trained(lambda params: self._given.function(params)[0], self._name)
-        if self._name == "grad_fn":
-            return self._on_trained(self._given, self._name)
-        return _differentiate(self._given, self._frozen, self._call.batch_axes, self._extra_args)
 
-    def _on_trained(self, function: GradFn, name: str) -> GradFn:
-        frozen, what = self._frozen, f"The result of `{name}`"
-        return lambda params: frozen.gradient(function(frozen.whole(params)), what)
+    def _with_aux(self, params: Tree, frozen: Frozen) -> tuple[Tree, Any]:
+        """The gradient of the trained leaves, from whichever kind of function was given."""
+        self.require_function()
+        if self._name == "value_fn":
+            keywords = self._call.batch_axes, self._extra_args
+            return _differentiate(self._given, frozen, *keywords)(params), None
+        whole = frozen.whole(params)
+        has_aux = isinstance(self._given, GradWithAux)
+        grads, aux = self._given.function(whole) if has_aux else (self._given(whole), None)
+        return frozen.gradient(grads, "The result of `grad_fn`"), aux
 
-    def require_function(self) -> None:
-        _ = self._gradient
+    def _gradient(self, params: Tree) -> Tree:
+        return self._with_aux(params, self._frozen)[0]
 
-    def _at(self, params: Tree) -> tuple[Tree, Any]:
-        function, params = self._gradient, as_local(params, self._call.batch_axes)
-        what = f"The result of `{self._name}`"
-        if not isinstance(self._given, GradWithAux):
-            return self._call.gradient_view(function(params), what), None
-        grads, aux = self._given.function(self._frozen.whole(params))
-        return self._call.gradient_view(self._frozen.gradient(grads, what), what), aux
+    def _cheap_gradient(self, params: Tree) -> Tree:
+        grads = self._ascent_grad_fn(self._frozen.whole(params))
+        return self._frozen.gradient(grads, "The result of `ascent_grad_fn`")
 
-    def _inspect(self, moved: Tree, epsilon: Tree, is_pure: bool) -> None:
+    def _at(self, params: Tree, frozen: Frozen | None = None) -> tuple[Tree, Any]:
+        grads, aux = self._with_aux(as_local(params, self._call.batch_axes), frozen or self._frozen)
+        return self._call.gradient_view(grads, f"The result of `{self._name}`"), aux
+
+    def _inspect(self, moved: Tree, epsilon: Tree) -> None:
         call, moved = self._call, as_local(moved, self._call.batch_axes)
-        program = ignored_argument.trace(self._gradient, moved, epsilon) if is_pure else None
+        program = ignored_argument.trace(self._gradient, moved, epsilon) if self._is_pure else None
+        self._program = program
         if program is None:
             ignored_argument.warn_if_never_read(self._given, self._name)
             return

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from sam_optax._ascents.auto_radius import Radius, auto_settings
+from sam_optax._ascents.auto_radius import Radius, auto_settings, refuse_auto
 from sam_optax._ascents.perturber import GradFn, Perturbation, Perturber
 from sam_optax._guards.arguments import ScalarOrSchedule, check_function, check_integer
 from sam_optax._guards.known_states import register_state
@@ -48,6 +48,7 @@ def method(
     state_type: type | None = None,
     keeps_nan: bool = False,
     needs_g: bool = True,
+    through: Callable[[Tree, Step], Tree] | None = None,
     **options: Unpack[Options],
 ) -> optax.GradientTransformationExtraArgs:
     """Builds a method from the rules that say what to do with `g` and `g_s`.
@@ -71,6 +72,8 @@ def method(
             with any linear rule. It saves the pass that would make sure.
         needs_g: Whether `combine` uses `g`. If not, it gets `None` on a step with an
             `ascent_grad_fn`, which saves that gradient.
+        through: `(params, step) → params`, on the whole tree. `g_s` is then the gradient of
+            `L(through(x, step))` at `x = w + ε̂`, as in `cram`.
         **options: The options that all methods share.
 
     Returns:
@@ -91,6 +94,10 @@ def method(
     check_integer("period", period, 5, least=1)
     start_step = options["start_step"]
     check_integer("start_step", start_step, 1000, least=0)
+    if through is not None:
+        check_function("through", through, "lambda params, step: params")
+        why = "the angle that it steers by would measure the compression, and not the radius"
+        refuse_auto(rho, "`cram`, or any method with `through`,", why)
     auto = auto_settings(rho)
     is_monitored = bool(auto or options["monitor"])
     perturber = Perturber(0.0 if auto else cast(ScalarOrSchedule, rho), ascent, options["mask"])
@@ -127,7 +134,9 @@ def method(
         probe = probe if local_g is None else True
         ascent_sizes = monitor.ascent_sizes(probe, g_ascent, climb, state.radius)
 
-        local_g_s = gradients.second(displace(call.params, climb.epsilon), climb.epsilon, g_ascent)
+        moved = displace(call.params, climb.epsilon)
+        on_the_way = None if through is None else lambda params: through(params, step)
+        local_g_s = gradients.second(moved, climb.epsilon, g_ascent, on_the_way)
         g = None if local_g is None else step._average(local_g, watch=is_cheap)
         # From here on g_s speaks for the ascent too, which tells the other shards at no cost.
         g_s = step._average(flag_unless(climb.is_finite, local_g_s))

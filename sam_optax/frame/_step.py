@@ -25,6 +25,7 @@ class Step:
         radius: The `rho` of the latest second gradient, this step's included.
         age: How many updates ago the last finite second gradient before this step was taken, or
             `None` if the state keeps no `age`.
+        param_axes: The axes over which `shard_map` has split the parameters; usually none.
 
     Example:
         >>> import jax.numpy as jnp
@@ -40,7 +41,7 @@ class Step:
         self.count: jax.Array = state.step
         self.radius: jax.Array = state.radius
         self.age: jax.Array | None = getattr(state, "age", None)
-        self._batch_axes, self._param_axes = batch_axes, param_axes
+        self._batch_axes, self.param_axes = batch_axes, param_axes
         # Trees are known by their ids, and held so that no id is used again.
         self._blends: dict[int, tuple[Tree, Blend]] = {}
         self._guarded: dict[int, jax.Array] = {}
@@ -63,7 +64,7 @@ class Step:
         Args:
             tree: A tree split over the devices as the parameters are.
         """
-        return self._note(norms.norm(self._blend(tree), self._param_axes), tree)
+        return self._note(norms.norm(self._blend(tree), self.param_axes), tree)
 
     def add_and_norm(self, tree: Tree, factor: Any, other: Tree) -> tuple[Tree, jax.Array]:
         """`tree + factor · other` and its norm, which is taken without writing the sum to memory.
@@ -77,7 +78,7 @@ class Step:
         blend = Blend(
             (*source.trees, other), (*source.weights, jnp.asarray(factor, self.radius.dtype))
         )
-        size = self._note(norms.norm(blend, self._param_axes), tree)
+        size = self._note(norms.norm(blend, self.param_axes), tree)
         return add_scaled(tree, factor, other), size
 
     def orthogonal_part(self, tree: Tree, to: Tree) -> tuple[Tree, jax.Array]:
@@ -87,12 +88,12 @@ class Step:
             tree: The tree to split.
             to: The direction. If it is zero, all of `tree` is orthogonal to it.
         """
-        size, length = norms.projection(self._blend(tree), self._blend(to), self._param_axes)
+        size, length = norms.projection(self._blend(tree), self._blend(to), self.param_axes)
         return norms.without_part_along(tree, to, size, length), self._note(length, tree, to)
 
     def round_off_angle(self) -> Any:
         """The angle between `g` and `g_s` that the rounding of their dtypes can account for."""
-        return norms.round_off_angle(self._blend(self._gradients[0]).trees, self._param_axes)
+        return norms.round_off_angle(self._blend(self._gradients[0]).trees, self.param_axes)
 
     def if_finite(self, new: Tree, old: Tree) -> Tree:
         """`new` if this step's gradients are finite, else `old`, in the dtypes of `old`.

@@ -64,7 +64,7 @@ def test_trajectory_with_a_cheap_ascent_and_another_angle(shards):
     assert_is_sam_s_path(long_run(tx, step)[0], wanted)
 
 
-@each_thoroughly([method for method in METHODS if not method.wraps])
+@each_thoroughly([method for method in METHODS if not method.wraps and method.name != "cram"])
 def test_every_method_finds_its_range_from_below(method):
     tx = method.optimizer(optax.sgd(0.01), rho="auto")
     step, params, angles = jax.jit(problem.make_step(tx)), problem.params(), []

@@ -53,7 +53,7 @@ EVALUATIONS = {
     "look_layer_sam": (10, 3),
     "late_sam": (7, 5),
     "multistep_sam": (7, 14),
-    **dict.fromkeys(["gsam", "gradient_norm_penalty", "custom_sam"], (14, 7)),
+    **dict.fromkeys(["gsam", "gradient_norm_penalty", "custom_sam", "cram"], (14, 7)),
 }
 
 

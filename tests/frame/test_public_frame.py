@@ -15,7 +15,16 @@ from sam_optax import frame
 from tests.fixtures import FOLDER
 
 ROOT = Path(__file__).parents[2]
-LAYERS = ["_numerics", "_params", "_guards", "_ascents", "frame", "_methods", "_setup"]
+LAYERS = [
+    "_numerics",
+    "_params",
+    "_guards",
+    "_ascents",
+    "compression",
+    "frame",
+    "_methods",
+    "_setup",
+]
 
 
 def imports(path):
@@ -34,7 +43,11 @@ def test_imports_point_one_way():
 
 def test_methods_and_benchmarks_use_nothing_private():
     for path in (ROOT / "sam_optax/_methods").glob("*.py"):
-        assert {name[-1] for name in imports(path)} <= {"frame", *sam_optax.__all__}, path
+        assert {name[-1] for name in imports(path)} <= {
+            "frame",
+            "compression",
+            *sam_optax.__all__,
+        }, path
     for path in (ROOT / "benchmarks").rglob("*.py"):
         assert not any(part[0] == "_" for name in imports(path) for part in name), path
 

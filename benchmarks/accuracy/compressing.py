@@ -1,0 +1,96 @@
+"""Accuracy after pruning or rounding in one shot, beside training for each level."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import jax
+import numpy as np
+
+from benchmarks.accuracy import arms, fine_tuning
+from benchmarks.accuracy.methods import METHODS, PRUNING, ROUNDING
+from benchmarks.accuracy.store import TUNING_SEED, Store
+from benchmarks.accuracy.tasks import TASKS, load
+from benchmarks.accuracy.training import Run, accuracy, train
+from benchmarks.common.models import divisible_by_four
+from sam_optax import compression
+
+COMPRESSION_TASKS = ("mlp-clean", "cnn-clean", "vit-clean", "minilm-clean")
+DENSE, TWO_OF_FOUR = "Dense", "2:4"
+SPARSITIES = {f"{percent}%": percent for percent in (50, 80, 90, 95)}
+BITS = {f"{bits} bits": bits for bits in (8, 4, 2)}
+COMPRESSORS = {
+    DENSE: lambda params: params,
+    **{name: PRUNING.at(sparsity=percent / 100) for name, percent in SPARSITIES.items()},
+    TWO_OF_FOUR: jax.jit(compression.prune_n_m(mask=divisible_by_four)),
+    **{name: jax.jit(ROUNDING.at(bits=bits)) for name, bits in BITS.items()},
+}
+# For each level, the rival's method and its `k`.
+RIVALS = {
+    **{name: ("gradual-pruning", percent) for name, percent in SPARSITIES.items()},
+    TWO_OF_FOUR: ("gradual-2:4", 1),
+    **{name: ("quantisation-aware", bits) for name, bits in BITS.items()},
+}
+TUNED_AT = {"gradual-pruning": "90%", "quantisation-aware": "2 bits"}
+LEFT_OUT_IF_COSTLY = ("90%", "95%", "8 bits")
+ONE_SHOT = {
+    "Base optimiser": ("base", list(COMPRESSORS)),
+    "SAM": ("sam", list(COMPRESSORS)),
+    "CrAM, pruning": ("cram-pruning", [DENSE, *SPARSITIES, TWO_OF_FOUR]),
+    "CrAM, rounding": ("cram-rounding", [DENSE, *BITS]),
+}
+RIVAL = "Trained for the level"
+
+
+def _scores(store: Store, run: Run, levels: Iterable[str]) -> dict[str, float]:
+    """Returns each level's accuracy: on validation data for a tuning run, else on test data."""
+
+    def measure(run: Run) -> dict[str, float]:
+        task, weights = TASKS[run.task], train(run)[0]
+        examples = load(task).validation if run.seed == TUNING_SEED else load(task).test
+        return {x: round(accuracy(task, COMPRESSORS[x](weights), examples), 2) for x in levels}
+
+    return store.record("compression", run, measure)
+
+
+def _tuned(store: Store, task: str, method: str) -> Run:
+    """An arm with one gradient a step runs twice as long, and tunes its rate and not a radius."""
+    run, takes_two = arms.untuned(task, method), METHODS[method].extra_gradients
+    if TASKS[task].is_costly:
+        sam = fine_tuning.tuned_sam(store, task)
+        run = replace(run, learning_rate=sam.learning_rate)
+        return replace(run, epochs=run.epochs // 2, rho=sam.rho) if takes_two else run
+    if method in TUNED_AT:
+        levels = [TUNED_AT[method]]
+        run = replace(run, k=RIVALS[levels[0]][1])
+    else:
+        levels = dict(ONE_SHOT.values())[method]
+    if takes_two:
+        rate = _tuned(store, task, "base").learning_rate
+        trials = [replace(run, learning_rate=rate, rho=rho) for rho in fine_tuning.RADII]
+    else:
+        trials = fine_tuning.at_each_rate(replace(run, epochs=2 * run.epochs))
+
+    def merit(trial: Run) -> float:
+        found = _scores(store, trial, levels)
+        return found[DENSE] if method in ("base", "sam") else float(np.mean([*found.values()]))
+
+    return max(trials, key=merit)
+
+
+def outcomes(store: Store, task: str) -> dict[str, dict[str, np.ndarray]]:
+    """Returns each arm's test accuracies at each of its levels, one for each seed."""
+
+    def repeated(run: Run, levels: list[str]) -> dict[str, np.ndarray]:
+        found = [_scores(store, replace(run, seed=seed), levels) for seed in arms.SEEDS]
+        return {level: np.array([each[level] for each in found]) for level in levels}
+
+    found = {
+        name: repeated(_tuned(store, task, method), levels)
+        for name, (method, levels) in ONE_SHOT.items()
+    }
+    found[RIVAL] = {}
+    for level, (method, k) in RIVALS.items():
+        if level not in LEFT_OUT_IF_COSTLY or not TASKS[task].is_costly:
+            tuned = _tuned(store, task, method if method in TUNED_AT else "gradual-pruning")
+            found[RIVAL] |= repeated(replace(tuned, method=method, k=k), [level])
+    return found

@@ -1,0 +1,200 @@
+"""What is particular to CrAM. `family.py` puts it through all that every method must do."""
+
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import export
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+
+import sam_optax
+from sam_optax import compression, cram
+from tests import problem, reference
+from tests.family import RHO, Method, assert_follows, like
+from tests.frame.devices import layouts
+from tests.frame.devices.test_split_parameters import by_columns, column_loss
+from tests.frame.test_lowering import computed_branches
+from tests.problem import KERNEL
+
+
+def share(t, seed=7):
+    key = jax.random.fold_in(jax.random.key(seed), t)
+    return 0.2 + 0.6 * float(jax.random.uniform(key, dtype=jnp.float32))
+
+
+def prune_and_round(x, t):
+    x, kept = reference.pruned(x, share(t), KERNEL)
+    x[KERNEL] = reference.rounded(x[KERNEL], 4)
+    return x, kept
+
+
+BOTH = compression.chain(
+    compression.prune(0.2, up_to=0.8), compression.quantize(4, by_channel=False)
+)
+DRAWN = Method(
+    "drawn", cram, {"compress": BOTH, "seed": 7}, like(reference.cram, compress=prune_and_round)
+)
+OURS = [
+    compression.prune(0.3, up_to=0.9),
+    compression.prune([0.5, 0.9], by_layer=True),
+    compression.prune_n_m(),
+    compression.quantize([2, 4]),
+]
+
+
+def test_each_step_has_a_new_key_and_a_resumed_run_goes_on_with_them(x64):
+    tx, params = DRAWN.optimizer(), problem.params(jnp.float64)
+    step = jax.jit(problem.make_step(tx))
+    first, *saved = problem.train(step, params, tx.init(params), range(3))
+    rest = problem.train(step, *pickle.loads(pickle.dumps(saved)), range(3, problem.STEPS))[0]
+    assert_follows(np.vstack([first, rest]), DRAWN.expected(), tolerance=1e-7)
+
+
+def test_the_gradient_flows_through_any_function_and_the_authors_update_can_be_had(x64):
+    method = cram(
+        lambda params, key: jax.tree.map(jnp.sin, params),
+        RHO,
+        ascent=sam_optax.unnormalized_ascent(),
+    )
+    tx, params = optax.chain(method, optax.scale(2)), problem.params(jnp.float64)
+    grad_fn, f = problem.grad_fn(problem.batch(0)), problem.numpy_grad_fn(*problem.batch(0))
+    u, _ = tx.update(grad_fn(params), tx.init(params), params, grad_fn=grad_fn)
+    x = problem.W0 + RHO * f(problem.W0)
+    np.testing.assert_allclose(problem.flat(u), f(problem.W0) + np.cos(x) * f(np.sin(x)), 1e-12)
+
+
+def update(compress, params=None, **keywords):
+    params = params or {"bias": jnp.ones(2), "kernel": jnp.array([[1.0, -4.0], [3.0, 2.0]])}
+    tx = cram(compress, 0.0, frozen=keywords.pop("frozen", None))
+    keywords = keywords or {"grad_fn": lambda p: p}
+    return tx.update(params, tx.init(params), params, **keywords)[0]
+
+
+def test_refresh_false_takes_a_plain_step():
+    assert update(OURS[0], refresh=False)["kernel"].tolist() == [[1, -4], [3, 2]]
+
+
+def test_statistics_come_from_the_dense_model():
+    grad_fn = sam_optax.GradWithAux(lambda p: (p, p["kernel"].sum()))
+    assert update(compression.prune(0.5), grad_fn=grad_fn)["kernel"].tolist() == [[0.5, -4], [3, 1]]
+    assert grad_fn.aux == 2
+
+
+def test_frozen_leaves_are_compressed_as_they_will_be_at_the_end():
+    def loss(p):
+        return p["bias"] @ p["kernel"].sum(0)
+
+    frozen = {"bias": False, "kernel": True}
+    for keywords in ({"value_fn": loss}, {"grad_fn": jax.grad(loss)}):
+        u = update(compression.prune(0.5), frozen=frozen, **keywords)
+        assert u["bias"].tolist() == [(1 + 3) / 2, (1 - 4) / 2]
+        assert not u["kernel"].any()
+
+
+def on_kernel(function):
+    return lambda params, key: params | {"kernel": function(params["kernel"])}
+
+
+@pytest.mark.parametrize(
+    ("compress", "message"),
+    [
+        (lambda p, key: {"kernel": p["kernel"]}, r"at \['bias'\] it gave nothing for float32\[2\]"),
+        (lambda p, key: None, "same structure"),
+        (on_kernel(jnp.ravel), r"float32\[4\] for float32\[2, 2\]"),
+        (on_kernel(lambda w: w.astype(jnp.int8)), r"int8\[2, 2\] for float32"),
+        (on_kernel(jnp.round), r"to \['kernel'\].*straight-through"),
+        (on_kernel(jax.jit(lambda w: jnp.round(w / w.max()) * w.max())), "straight-through"),
+        (on_kernel(lambda w: jnp.where(w > 0, 1, -1) * abs(w).mean(0)), "straight-through"),
+        (on_kernel(lambda w: (w / w.max()).astype(int).astype(w.dtype) * w.max()), "straight-"),
+        (lambda p, key: jax.lax.stop_gradient(p), "straight-through"),
+        (lambda p, key: jax.tree.map(jnp.zeros_like, p), "straight-through"),
+        (0.5, "`compress` must be a function"),
+    ],
+)
+def test_a_compress_that_cannot_work_is_refused(compress, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        jax.eval_shape(lambda: update(compress))
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda w: w + jax.lax.stop_gradient(jnp.sign(w) - w), [[1, -2.5], [2, 1.5]]),
+        (lambda w: jnp.where(abs(w) > abs(w).mean(), w, 0), [[0.5, -4], [3, 1]]),
+        (lambda w: jnp.broadcast_to(w.mean(0), w.shape), [[1.5, -2.5], [2.5, 0.5]]),
+        (jnp.zeros_like, [[0.5, -2], [1.5, 1]]),
+    ],
+    ids=["declared", "a mask", "shared weights", "a dropped layer"],
+)
+def test_one_that_can_is_not(function, expected):
+    assert update(on_kernel(function))["kernel"].tolist() == expected
+
+
+def test_a_radius_that_steers_itself_is_refused():
+    with pytest.raises(TypeError, match=r"`cram`.*would measure the compression"):
+        cram(OURS[0], "auto")
+
+
+def large_step(compress):
+    tx = cram(compress)
+
+    def step(params):
+        return tx.update(params, tx.init(params), params, grad_fn=lambda p: p)[0]
+
+    rng = np.random.default_rng(0)
+    return jax.jit(step), [jnp.float32(rng.normal(size=(256, 128))) for _ in range(2)]
+
+
+@pytest.mark.parametrize("compress", OURS)
+def test_an_accelerator_gets_no_loop_no_branch_and_no_sort_of_a_leaf(compress):
+    step, params = large_step(compress)
+    for platform in ("cuda", "tpu"):
+        module = export.export(step, platforms=[platform])(params).mlir_module()
+        assert "stablehlo.while" not in module
+        assert not computed_branches(module)
+        assert "x32768x" not in module.replace("<", "x")  # No leaf is flattened.
+
+
+def test_an_accelerator_s_cut_off_is_the_cpu_s(request):
+    params = [np.round(10 * w) for w in large_step(OURS[0])[1]]
+    expected = compression.prune(0.7).in_training(params, None)
+    request.getfixturevalue("loop_free")
+    with jax.disable_jit():
+        found = compression.prune(0.7).in_training(params, None)
+    np.testing.assert_array_equal(problem.flat(found), problem.flat(expected))
+
+
+@pytest.mark.devices
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+def test_no_sharded_leaf_is_gathered(kind):
+    compress, mesh = compression.chain(*OURS), layouts.make_mesh(kind, data=4)
+    step, params = large_step(compress)
+    final = jax.jit(compress.at(sparsity=0.6, bits=4))
+    for function in (step, final):
+        expected = problem.flat(function(params))
+        with jax.set_mesh(mesh):
+            split = layouts.place(params, mesh, [P("data"), P(None, "data")])
+            compiled = function.lower(split).compile()
+            np.testing.assert_allclose(problem.flat(compiled(split)), expected, atol=1e-5)
+        program = compiled.as_text()
+        for name in ("all-gather", "all-to-all", "collective-permute", "all-reduce"):
+            assert all(np.prod(shape) <= 4097 for shape in layouts.collectives(program, name))
+
+
+@pytest.mark.devices
+@pytest.mark.slow
+def test_every_replica_draws_alike_and_shards_of_a_leaf_are_ranked_together():
+    tx = DRAWN.optimizer(axis_name="data")
+    specs = by_columns((problem.params(), tx.init(problem.params())))
+    step = jax.shard_map(
+        layouts.local_step(tx, loss=column_loss),
+        mesh=layouts.make_mesh(data=4, model=2),
+        in_specs=(*specs, P("data")),
+        out_specs=specs,
+    )
+    assert_follows(DRAWN.train(tx, step=layouts.on_host(step))[0], DRAWN.expected(shards=4))
