@@ -3,6 +3,7 @@
 import collections
 import functools
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -126,6 +127,17 @@ class SharpnessAware(keras.Model):
             **kwargs: Likewise.
         """
         return self.model.save(*args, **kwargs)
+
+    def compress(self, compressor: Callable[[Tree], Tree]) -> None:
+        """Compresses `model`'s trainable weights in place, under the names that `cram` saw.
+
+        Args:
+            compressor: One from `sam_optax.compression`, at a fixed level.
+        """
+        variables = self.model.trainable_variables
+        compressed = compressor(self._named([variable.value for variable in variables]))
+        for variable, key in zip(variables, self._keys(), strict=True):
+            variable.assign(compressed[key])
 
     def train_step(self, state: tuple, data: Any) -> tuple[dict, tuple]:
         """One step of the method and the optimiser. `fit` calls it.

@@ -216,3 +216,22 @@ def test_what_cannot_work_is_refused(monkeypatch):
     monkeypatch.setattr(keras.backend, "backend", lambda: "torch")
     with pytest.raises(RuntimeError, match="KERAS_BACKEND"):
         SharpnessAware(model, built(SAM))
+
+
+def test_the_final_compression_goes_by_the_names_and_weights_of_training():
+    x = keras.Input((3, 8))
+    attention, frozen = (
+        keras.layers.MultiHeadAttention(2, 4),
+        keras.layers.Dense(4, trainable=False),
+    )
+    model, compress = keras.Model(x, frozen(attention(x, x))), sam_optax.compression.prune_n_m()
+    trainer = sam_optax.keras.SharpnessAware(model, sam_optax.cram(compress))
+    trainer.compile("adam", "mse")
+    trainer.fit(np.arange(48).reshape(2, 3, 8) / 48, np.ones((2, 3, 4)), verbose=0)
+    trainer.compress(compress)
+    kernel, bias = attention.get_weights()[:2]
+    assert ((kernel.reshape(2, 4, -1) == 0).sum(1) == 2).all()
+    assert bias.all()
+    assert frozen.get_weights()[0].all()
+    with pytest.raises(TypeError, match=r"SharpnessAware\.compress"):
+        compress(model.trainable_variables)

@@ -11,7 +11,7 @@ from sam_optax._guards.arguments import Scalar, check_number
 from sam_optax._guards.shapes import require_params
 from sam_optax._numerics import Tree
 from sam_optax._numerics.arithmetic import divide, nonzero, scale
-from sam_optax._numerics.many_leaves import unstack
+from sam_optax._numerics.many_leaves import crowds, stack, unstack
 from sam_optax._numerics.mesh_axes import Axes, splitting_axes
 from sam_optax._numerics.norms import norm, norms
 from sam_optax._params.masks import Mask
@@ -50,23 +50,32 @@ def layerwise_ascent(
         require_params(w, "`layerwise_ascent`")
         (leaves, structure), weights = jax.tree.flatten(g), jax.tree.leaves(w)
         flags = stacked_flags(stacked, w)
-        single = [i for i, flag in enumerate(flags) if not flag]
-        # The norms of gradient and weights: of all single layers at once, and of each stack.
-        of_singles = _norms([leaves[i] for i in single], [weights[i] for i in single], axes)
+        apart = [i for i, flag in enumerate(flags) if not flag]
+        alike = crowds([[tree[i] for i in apart] for tree in (leaves, weights)])
+        groups = [[apart[i] for i in group] for group in alike]
+        single = [group[0] for group in groups if len(group) == 1]
+        # The norms of gradient and weights: of single layers, of crowds of small ones, of stacks.
+        of_apart = [(single, _norms(*([x[i] for i in single] for x in (leaves, weights)), axes))]
+        of_apart += [
+            (group, _row_norms(*(stack([x[i] for i in group]) for x in (leaves, weights)), axes))
+            for group in groups
+            if len(group) > 1
+        ]
         of_stacks = {
             i: _norms_by_layer(leaves[i], weights[i], axes) for i, flag in enumerate(flags) if flag
         }
-        size = norm([g_norms for g_norms, _ in (of_singles, *of_stacks.values()) if g_norms.size])
+        found = [sizes for _, sizes in (*of_apart, *of_stacks.items())]
+        size = norm([g_norms for g_norms, _ in found if g_norms.size])
 
         def lengths(g_norms: jax.Array, w_norms: jax.Array) -> jax.Array:
             # The ratio itself is never formed, since it may overflow where the result does not.
             capped = w_norms if max_ratio is None else jnp.fmin(w_norms, max_ratio * g_norms)
             return jnp.where(g_norms == 0, 0, capped / nonzero(size))
 
-        for i, *sizes in zip(
-            single, unstack(of_singles[0]), unstack(lengths(*of_singles)), strict=True
-        ):
-            leaves[i] = _with_length(leaves[i], *sizes)
+        for group, (g_norms, w_norms) in of_apart:
+            wanted = unstack(lengths(g_norms, w_norms))
+            for i, *sizes in zip(group, unstack(g_norms), wanted, strict=True):
+                leaves[i] = _with_length(leaves[i], *sizes)
         for i, (g_norms, w_norms) in of_stacks.items():
             leaves[i] = jax.vmap(_with_length)(leaves[i], g_norms, lengths(g_norms, w_norms))
         return Climb(jax.tree.unflatten(structure, leaves), size)
@@ -84,7 +93,11 @@ def _norms_by_layer(g: jax.Array, w: jax.Array, axes: Axes) -> jax.Array:
             "A `stacked` leaf is split by `shard_map`, which hides whether it is split between or"
             " within its layers. Split it under `jit` instead, or keep its layers apart."
         )
-    return jax.vmap(lambda g, w: norms([g, w]), out_axes=1)(g, w)
+    return _row_norms(g, w, ())
+
+
+def _row_norms(g: jax.Array, w: jax.Array, axes: Axes) -> jax.Array:
+    return jax.vmap(lambda g, w: norms([g, w], axes), out_axes=1)(g, w)
 
 
 @jax.jit

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from jax.extend import core
 
 from sam_optax._guards.jaxprs import reached, reached_outputs
 from sam_optax._numerics import Tree
@@ -26,12 +27,13 @@ def check_same_kind(result: Tree, params: Tree) -> None:
         has, had = (each.get(path, "nothing") for each in (got, expected))
         problem = f"at {path} it gave {has} for {had}"
     elif jax.tree.structure(result) != jax.tree.structure(params):
-        problem = "its containers are of other types"
+        problem = f"its containers differ from those of this {type(params).__name__}"
     else:
         return
     raise ValueError(
         "`compress` must return parameters of the same structure, shapes and dtypes, but"
-        f" {problem}. Set pruned weights to zero, and cast rounded ones back: `.astype(w.dtype)`."
+        f" {problem}. Build the result with `jax.tree.map`, with zeros for pruned weights and"
+        " `.astype(w.dtype)` on rounded ones."
     )
 
 
@@ -48,11 +50,18 @@ def check_gradient_flows(function: Callable[[Tree], Tree], view: Tree) -> None:
     # `round(w / s) * s` has a gradient, but only that of its scale, which comes through a sum.
     operations = reached(forward.jaxpr, forward.jaxpr.invars)
     is_rounded = operations & _ROUNDINGS or {"convert_element_type", "reduce_max"} <= operations
-    cotangents = backward.jaxpr.invars[: len(is_computed)]
-    flows = reached_outputs(backward.jaxpr, cotangents, {"reduce_sum"} if is_rounded else set())
-    leaves = zip(jax.tree.leaves_with_path(view), is_computed, flows, strict=True)
-    for (path, _), computed, has_gradient in leaves:
-        if not has_gradient and (computed or not any(flows)):
+
+    def blocks(equation: core.JaxprEqn) -> bool:
+        if equation.primitive.name == "convert_element_type":  # A gradient underflows in a byte.
+            return equation.params["new_dtype"].itemsize == 1
+        return bool(is_rounded) and equation.primitive.name == "reduce_sum"
+
+    flows = reached_outputs(backward.jaxpr, backward.jaxpr.invars[: len(is_computed)], blocks)
+    used = {id(x) for equation in forward.jaxpr.eqns for x in equation.invars}
+    for i, (path, w) in enumerate(jax.tree.leaves_with_path(view)):
+        # A leaf may be dropped, or tied to another.
+        needs_gradient = is_computed[i] and id(forward.jaxpr.invars[i]) in used
+        if not flows[i] and w.dtype.itemsize > 1 and (needs_gradient or not any(flows)):
             name = jax.tree_util.keystr(path) or "the weights"
             raise ValueError(
                 f"No gradient flows through `compress` to {name}, as with plain rounding, so"

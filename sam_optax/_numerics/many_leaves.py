@@ -25,8 +25,8 @@ def add_up(scalars: Sequence[jax.Array]) -> jax.Array:
     return sum(scalars[1:], scalars[0])
 
 
-def stack(scalars: Sequence[jax.Array]) -> jax.Array:
-    parts = [x[None] for x in scalars]
+def stack(arrays: Sequence[jax.Array]) -> jax.Array:
+    parts = [x[None] for x in arrays]
     while len(parts) > _GROUP:
         parts = [jax.lax.optimization_barrier(jnp.concatenate(g)) for g in _groups(parts)]
     return jnp.concatenate(parts)
@@ -37,13 +37,17 @@ def unstack(vector: jax.Array) -> list[jax.Array]:
     return [jax.lax.dynamic_index_in_dim(vector, i, keepdims=False) for i in indices]
 
 
-def packing(trees: list[list[jax.Array]]) -> list[Sequence[int]]:
-    """Which leaves to measure together: sixteen small ones of one type, or else each alone."""
+def crowds(trees: list[list[jax.Array]]) -> list[Sequence[int]]:
+    """Which leaves to measure together: sixteen or more small ones of one type, or each alone."""
     alike = defaultdict(list)
     for i, leaves in enumerate(zip(*trees, strict=True)):
         alike[tuple(map(jax.typeof, leaves)) if leaves[0].size <= _SMALL else i].append(i)
-    groups = [group for indices in alike.values() for group in _groups(indices)]
-    return [part for g in groups for part in ([g] if len(g) == _GROUP else [[i] for i in g])]
+    return [x for g in alike.values() for x in ([g] if len(g) >= _GROUP else [[i] for i in g])]
+
+
+def packing(trees: list[list[jax.Array]]) -> list[Sequence[int]]:
+    """The same, with at most sixteen together."""
+    return [group for crowd in crowds(trees) for group in _groups(crowd)]
 
 
 def pack(leaves: list[jax.Array], groups: list[Sequence[int]]) -> list[jax.Array]:

@@ -19,8 +19,6 @@ from sam_optax._numerics.dtypes import scalar_dtype, widen
 from sam_optax._numerics.many_leaves import add_up
 from sam_optax._numerics.mesh_axes import Axes, as_varying, splitting_axes, varying_anywhere
 
-SAMPLE_SIZE = 4096
-
 
 class Order(NamedTuple):
     """The places of some weights in the order, or of the first weight that is kept."""
@@ -61,12 +59,12 @@ def orders(arrays: list[jax.Array]) -> list[Order]:
     return [*map(order, arrays, _starts(arrays))]
 
 
-def sample(arrays: list[jax.Array], param_axes: Axes) -> Order:
+def sample(arrays: list[jax.Array], size: int, param_axes: Axes) -> Order:
     """Weights from all over the arrays, the same ones each time; all of them if they are few."""
     split = [splitting_axes(w, param_axes) for w in arrays]
     total = sum(w.size * jax.lax.axis_size(axes) for w, axes in zip(arrays, split, strict=True))
     # One from each stretch, at random, since a fixed stride could pick a single column.
-    stretch, rng, parts = max(total / SAMPLE_SIZE, 1), np.random.default_rng(0), []
+    stretch, rng, parts = max(total / size, 1), np.random.default_rng(0), []
     for w, axes, start in zip(arrays, split, _starts(arrays), strict=True):
         if count := int(w.size / stretch + rng.random()):
             edges = np.arange(count + 1) * w.size // count

@@ -24,9 +24,9 @@ def prune_n_m(
         n: How many of a group are kept.
         m: The size of a group, at most 32.
         axis: The axis of a layer's inputs, or a function `(name, shape) → axis or None`. By
-            default it is 1 for a `weight` or an embedding, as in PyTorch and Equinox, but 0 for
-            GPT-2's `c_attn`, `c_proj` and `c_fc` and for attention's `query`, `key` and `value`
-            kernels. For every other leaf it is the last axis but one, as in `x @ w`.
+            default it is 1 for a `weight` or an embedding, as in PyTorch and Equinox, and 0 for
+            attention's `query`, `key` and `value` kernels. GPT-2's layers are judged by their
+            shapes. For other leaves it is the last axis but one, as in `x @ w`.
         mask: The leaves to compress, as in `optax.masked`. By default, `weight_mask`.
         stacked: The leaves whose first axis counts layers, given like `mask`.
 

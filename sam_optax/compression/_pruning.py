@@ -32,7 +32,7 @@ def prune(
 
     Of `n` weights, exactly `round(sparsity·n)` are pruned, but never all. Weights that are zero
     already go first, and of equal ones the earlier go first. In `cram` the cut-off comes from a
-    sample of 4,096 weights, so the share pruned there is within about a point of `sparsity`.
+    sample of 4,096 weights or more, so the share pruned there is within about a point of that.
 
     Args:
         sparsity: The share to prune, from 0 to less than 1. From a list, each key draws one.
@@ -70,7 +70,7 @@ def _pruned(arrays: list[jax.Array], sparsity: Level, occasion: Occasion) -> lis
 
     orders = _cutoff.orders(arrays)
     if occasion.is_training:
-        few = _cutoff.sample(arrays, occasion.param_axes)
+        few = _cutoff.sample(arrays, _sample_size(sparsity), occasion.param_axes)
         pruned = count(len(few.position))
         cutoff = _cutoff.cutoff_of_sample(few, pruned)
         # The sample's least weight is not the least of all.
@@ -78,6 +78,12 @@ def _pruned(arrays: list[jax.Array], sparsity: Level, occasion: Occasion) -> lis
     else:
         cutoff = _exact_cutoff(orders, count(sum(w.size for w in arrays)))
     return [jnp.where(order.reaches(cutoff), w, 0) for w, order in zip(arrays, orders, strict=True)]
+
+
+def _sample_size(sparsity: Level) -> int:
+    """Enough for 400 to be kept, so that the count kept is right to about 5%."""
+    known = [x for x in (*sparsity.choices, sparsity.up_to or 0) if not is_traced(x)]
+    return int(np.clip(400 / (1 - float(max(known))), 2**12, 2**16))
 
 
 def _count(total: int, share: Any) -> jax.Array:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,9 @@ from sam_optax._numerics import Tree
 from sam_optax._numerics.dtypes import is_float
 from sam_optax._params.masks import Mask, flags_of_mask
 from sam_optax._params.roles import has_role, layer_and_name, stacked_flags
+from sam_optax._params.views import is_variable
 
+_GPT_LAYER = r"(^|/)c_(attn|proj|fc)/(weight|kernel)$"
 Axis = int | Callable[[str, tuple[int, ...]], int | None] | None
 
 
@@ -33,8 +35,16 @@ def weight_mask(params: Tree, stacked: Mask = None) -> Tree:
         >>> compression.weight_mask({"bias": jnp.ones(2), "kernel": jnp.eye(2)})
         {'bias': False, 'kernel': True}
     """
-    is_matrix = has_role(params, "matrix", stacked=stacked)
-    return jax.tree.map(lambda flag, w: flag and bool(is_float(w)), is_matrix, params)
+
+    def is_weight(path: Any, is_matrix: bool, w: Any) -> bool:
+        is_added = re.search("bias|cls_token", layer_and_name(path)[1])
+        return is_matrix and bool(is_float(w)) and not is_added
+
+    return jax.tree.map_with_path(is_weight, has_role(params, "matrix", stacked=stacked), params)
+
+
+def _name(path: Any) -> str:
+    return "/".join(layer_and_name(path)).lstrip("/") or "params"
 
 
 class Weight(NamedTuple):
@@ -44,6 +54,7 @@ class Weight(NamedTuple):
     name: str
     array: jax.Array
     is_stacked: bool
+    gpt_inputs: int | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -73,22 +84,45 @@ class Weight(NamedTuple):
         last = len(self.shape) - 1
         if last < 1:
             return 0, ()
+        if last == 1 and self.gpt_inputs is not None and re.search(_GPT_LAYER, self.name):
+            return self.gpt_inputs, (1 - self.gpt_inputs,)
+        if re.search(r"(^|/)(weight|embeddings?)$|_weight$|weight_[ih]h", self.name):
+            return 1, (0,)
         if last == 2 and re.search(r"(^|/)(query|key|value)/kernel$", self.name):
             return 0, (1, 2)  # Flax and Keras keep the heads on an axis of their own.
-        is_gpt_2 = re.search(r"(^|/)c_(attn|proj|fc)/weight$", self.name)
-        if re.search(r"(^|/)(weight|embeddings?)$|_weight$|weight_[ih]h", self.name):
-            return (0, (1,)) if is_gpt_2 else (1, (0,))
+        if last > 1 and re.search(r"depthwise|dwconv|_dw_", self.name):
+            return last - 1, (last - 1, last)
+        if re.search(r"conv\dd_transpose[^/]*/kernel$", self.name):  # As Keras names it.
+            return last, (last - 1,)
         return last - 1, (last,)
 
 
+def _gpt_inputs(weights: list[Weight]) -> int | None:
+    """Ports of GPT-2 share its names but not its order of axes. These two layers always widen."""
+    for weight in weights:
+        if len(weight.shape) == 2 and re.search(r"(^|/)c_(attn|fc)/(weight|kernel)$", weight.name):
+            return int(weight.shape[1] <= weight.shape[0])
+    return None
+
+
 def weights_of(params: Tree, mask: Mask, stacked: Mask) -> list[Weight]:
+    # A mask must see the same paths in `nnx.state(model)` as it did in training.
+    params = jax.tree.map(
+        lambda x: next(iter(jax.tree.leaves(x)), None) if is_variable(x) else x,
+        params,
+        is_leaf=is_variable,
+    )
+    if any(type(x).__module__.startswith("keras") for x in jax.tree.leaves(params)):
+        raise TypeError("To compress a Keras model, call `SharpnessAware.compress(compressor)`.")
     chosen = flags_of_mask(weight_mask(params, stacked) if mask is None else mask, params, "mask")
     leaves = zip(jax.tree.leaves_with_path(params), stacked_flags(stacked, params), strict=True)
-    found = [
-        Weight(i, "/".join(layer_and_name(path)).lstrip("/") or "params", jnp.asarray(w), flag)
+    floating = [
+        Weight(i, _name(path), jnp.asarray(w), flag)
         for i, ((path, w), flag) in enumerate(leaves)
-        if chosen[i] and is_float(w)
+        if is_float(w)
     ]
+    gpt_inputs = _gpt_inputs(floating)
+    found = [weight._replace(gpt_inputs=gpt_inputs) for weight in floating if chosen[weight.place]]
     if not found:
         raise ValueError(
             "There is nothing to compress. By default only matrices and kernels are compressed;"

@@ -21,7 +21,8 @@ def pass_through(
 
     def apply(view: Tree) -> tuple[Tree, Tree]:
         whole = frozen.whole(merge(view, moved))
-        check_same_kind(result := function(whole), whole)
+        result = function(jax.tree.map(lambda w: w, whole))  # It may change its argument.
+        check_same_kind(result, whole)
         return as_local(select(result, view), batch_axes), floats(result)
 
     check_gradient_flows(lambda view: apply(view)[0], view)

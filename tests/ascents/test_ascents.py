@@ -205,3 +205,15 @@ def test_normalization_mask_goes_by_structure():
     mask = sam_optax.normalization_mask(params)
     assert {name for name in mask if any(mask[name].values())} == {"ln", "rms", "BatchNorm_0"}
     assert all(mask["ln"].values())
+
+
+def test_layerwise_ascent_on_a_crowd_of_small_leaves_among_others():
+    rng = np.random.default_rng(0)
+    shapes = [(2, 2)] * 10 + [(3,)] + [(2, 2)] * 25 + [(5,)] * 16
+    g, w = ([rng.normal(size=s).astype(np.float32) for s in shapes] for _ in range(2))
+    g[3], g[4] = 0 * g[3], 1e-30 * g[4]
+    edges = np.cumsum([0] + [x.size for x in g])
+    expected = reference.Layerwise([*map(slice, edges, edges[1:])], 1e31)
+    direction, _ = jax.jit(sam_optax.layerwise_ascent().update)(g, optax.EmptyState(), w)
+    wanted = expected.direction(problem.flat(g), problem.flat(w), 1, None)
+    np.testing.assert_allclose(problem.flat(direction), wanted, rtol=1e-5)

@@ -46,11 +46,11 @@ def test_a_large_model_is_pruned_exactly_at_the_end_and_nearly_so_in_training(ha
     params = [normal(256, 64) * np.arange(1, 65, dtype=np.float32), 9 * normal(100, 300, seed=1)]
     params = [np.round(w / 20) for w in params] if has_ties else params
     w = flat(params)
-    for sparsity in (0.0, 0.5, 0.95):
+    for sparsity in (0.0, 0.5, 0.995):
         expected = reference.pruned(w, sparsity, slice(None))[0]
         np.testing.assert_array_equal(flat(prune(sparsity)(params)), expected)
         estimate = flat(jax.jit(prune(sparsity).in_training)(params, KEY))
-        assert np.mean(estimate != expected) <= 0.015 * (sparsity > 0)
+        assert np.mean(estimate != expected) <= min(0.015, sparsity, 0.15 * (1 - sparsity))
 
 
 def test_by_layer_every_leaf_loses_the_same_share():
@@ -87,6 +87,10 @@ LAYOUTS = [
     ("layer.0.dense.weight", (8, 12), 1, (1,)),
     ("conv1.weight", (4, 8, 3, 3), 1, (1, 2, 3)),
     ("h.0.mlp.c_fc.weight", (8, 12), 0, (0,)),
+    ("h/0/attn/c_attn/kernel", (12, 4), 1, (1,)),
+    ("equinox/c_fc/weight", (12, 4), 1, (1,)),
+    ("depthwise_conv2d/kernel", (3, 3, 4, 1), 2, (0, 1)),
+    ("conv2d_transpose_1/kernel", (3, 3, 4, 8), 3, (0, 1, 3)),
     ("embed/embedding", (7, 8), 1, (1,)),
 ]
 
@@ -134,6 +138,7 @@ def test_biases_norms_and_what_the_mask_leaves_out_stay(make):
         "dense": {"kernel": normal(8, 4), "bias": normal(4)},
         "heads": {"kernel": normal(8, 4, 4), "bias": normal(4, 4)},
         "norm": {"scale": normal(4, 4)},
+        "relative_position_bias_table": normal(4, 4),
         "table": np.ones((4, 4), np.int8),
     }
 
@@ -158,6 +163,16 @@ def test_scanned_layers_are_compressed_as_if_kept_apart(make):
     apart = [jax.tree.map(lambda w, i=i: w[i], stack) for i in range(3)]
     expected = jax.tree.map(lambda *w: np.stack(w), *make()(apart))
     chex.assert_trees_all_close(make(stacked=True)(stack), expected, atol=1e-6)
+
+
+def test_a_mask_sees_an_nnx_state_as_it_saw_the_parameters_in_training():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    state = nnx.state(nnx.Linear(4, 4, rngs=nnx.Rngs(0)))
+
+    def kernel(params):
+        return jax.tree.map_with_path(lambda path, w: path[-1].key == "kernel", params)
+
+    assert zeros_in(prune(0.5, mask=kernel)(state)["kernel"]) == 0.5
 
 
 def test_a_mask_masks_the_gradient_and_rounding_passes_it():

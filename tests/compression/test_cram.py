@@ -95,6 +95,10 @@ def test_frozen_leaves_are_compressed_as_they_will_be_at_the_end():
         assert not u["kernel"].any()
 
 
+def by_largest(w):
+    return jnp.round(w / w.max()) * w.max()
+
+
 def on_kernel(function):
     return lambda params, key: params | {"kernel": function(params["kernel"])}
 
@@ -107,9 +111,13 @@ def on_kernel(function):
         (on_kernel(jnp.ravel), r"float32\[4\] for float32\[2, 2\]"),
         (on_kernel(lambda w: w.astype(jnp.int8)), r"int8\[2, 2\] for float32"),
         (on_kernel(jnp.round), r"to \['kernel'\].*straight-through"),
-        (on_kernel(jax.jit(lambda w: jnp.round(w / w.max()) * w.max())), "straight-through"),
+        (on_kernel(jax.jit(by_largest)), "straight-through"),
         (on_kernel(lambda w: jnp.where(w > 0, 1, -1) * abs(w).mean(0)), "straight-through"),
         (on_kernel(lambda w: (w / w.max()).astype(int).astype(w.dtype) * w.max()), "straight-"),
+        (on_kernel(lambda w: jax.lax.map(by_largest, w)), "straight-through"),
+        (on_kernel(lambda w: jax.lax.cond(w[0, 0] > 0, by_largest, by_largest, w)), "straight-"),
+        (on_kernel(lambda w: w.astype(jnp.float8_e4m3fn).astype(w.dtype)), "straight-through"),
+        (lambda p, key: p.update(kernel=p["kernel"].ravel()) or p, r"float32\[4\] for"),
         (lambda p, key: jax.lax.stop_gradient(p), "straight-through"),
         (lambda p, key: jax.tree.map(jnp.zeros_like, p), "straight-through"),
         (0.5, "`compress` must be a function"),
@@ -127,11 +135,17 @@ def test_a_compress_that_cannot_work_is_refused(compress, message):
         (lambda w: jnp.where(abs(w) > abs(w).mean(), w, 0), [[0.5, -4], [3, 1]]),
         (lambda w: jnp.broadcast_to(w.mean(0), w.shape), [[1.5, -2.5], [2.5, 0.5]]),
         (jnp.zeros_like, [[0.5, -2], [1.5, 1]]),
+        (lambda w: jax.lax.map(lambda row: row * (row > 1), w), [[0.5, -2], [3, 2]]),
     ],
-    ids=["declared", "a mask", "shared weights", "a dropped layer"],
+    ids=["declared", "a mask", "shared weights", "a dropped layer", "a scan"],
 )
 def test_one_that_can_is_not(function, expected):
     assert update(on_kernel(function))["kernel"].tolist() == expected
+
+
+def test_tied_weights_share_their_gradient():
+    u = update(lambda p, key: [p[0], p[0].T], [jnp.ones((2, 2)), 4 * jnp.ones((2, 2))])
+    assert [x[0, 0] for x in u] == [1.5, 2]
 
 
 def test_a_radius_that_steers_itself_is_refused():
