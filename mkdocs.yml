@@ -67,6 +67,8 @@ nav:
       - Equinox: guides/equinox.md
       - Keras: guides/keras.md
       - Frozen weights, LoRA and stacked layers: guides/frozen.md
+      - Fine-tune a pretrained model: guides/fine-tuning.md
+      - Train once, then prune or round: guides/compression.md
       - BatchNorm and dropout: guides/batchnorm.md
       - Haiku, Muon and other recipes: guides/recipes.md
       - Move from another SAM: guides/migration.md
@@ -85,6 +87,8 @@ nav:
   - Results:
       - Accuracy: results/accuracy.md
       - SAM with nothing to tune: results/auto-radius.md
+      - Pretrained models: results/fine-tuning.md
+      - Compression: results/compression.md
       - Speed and memory: results/speed.md
       - GPUs and TPUs: results/accelerators.md
       - LookSAM with only rho to tune: results/calibration.md
@@ -94,6 +98,7 @@ nav:
       - Methods: api/methods.md
       - Ascents and masks: api/ascents.md
       - Training loops and checks: api/training.md
+      - Compressors: api/compression.md
       - The frame: api/frame.md
       - State: api/state.md
       - Warnings: api/warnings.md

@@ -6,9 +6,17 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from benchmarks.accuracy import auto_radius, calibration, comparison, family, monitoring
+from benchmarks.accuracy import (
+    auto_radius,
+    calibration,
+    comparison,
+    compressing,
+    family,
+    fine_tuning,
+    monitoring,
+)
 from benchmarks.accuracy.store import PUBLISHED, Store
-from benchmarks.accuracy.tasks import CLASSIFIERS, SMALL_TASKS
+from benchmarks.accuracy.tasks import CLASSIFIERS, PRETRAINED, SMALL_TASKS
 from benchmarks.papers import ablations, drift, fine_tuned, minima
 from benchmarks.speed import (
     accelerator,
@@ -37,6 +45,8 @@ def pages() -> dict[Path, str]:
             "family": family.tables(store, family.FAMILY_TASKS),
         },
         "results/auto-radius.md": {"auto": auto_radius.tables(store, list(SMALL_TASKS))},
+        "results/fine-tuning.md": {"fine-tuning": fine_tuning.tables(store, list(PRETRAINED))},
+        "results/compression.md": {"compression": compressing.tables(store, [*compressing.TITLES])},
         "analysis/pretrained.md": {"encoder": fine_tuned.table(store)},
         "results/calibration.md": {"calibration": calibration.tables(store, tasks)},
         "results/paper-figures.md": {
@@ -53,6 +63,7 @@ def figures() -> dict[Path, Figure]:
     drawn = {
         "accuracy-cost": comparison.figure(store, list(CLASSIFIERS)),
         "auto-cost": auto_radius.figure(store, list(SMALL_TASKS)),
+        "compression": compressing.figure(store),
         "pretrained": fine_tuned.figure(store),
         "metrics": monitoring.figure(store),
         "paper-minima": minima.surfaces_figure(store, minima.MINIMA_TASKS[0]),

@@ -1,6 +1,7 @@
-"""Runs every notebook at its small setting on this interpreter: `python notebooks/execute.py`."""
+"""Runs the notebooks, or those named, at their small setting: `python notebooks/execute.py`."""
 
 import os
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -11,7 +12,13 @@ from jupyter_client.manager import AsyncKernelManager
 from nbclient import NotebookClient
 
 # Each notebook, and how many devices a CPU is split into. An accelerator is used if there is one.
-RUNS = [("quick_start", 1), ("seeing_flatness", 1), ("colab_tpu", 8), ("colab_tpu", 1)]
+RUNS = [
+    ("quick_start", 1),
+    ("seeing_flatness", 1),
+    ("colab_tpu", 8),
+    ("colab_tpu", 1),
+    ("fine_tuning", 1),
+]
 
 
 def execute(path: Path, devices: int) -> None:
@@ -33,7 +40,10 @@ def execute(path: Path, devices: int) -> None:
 
 
 def main() -> None:
-    for name, devices in RUNS:
+    known = dict(RUNS).keys()
+    if (chosen := set(sys.argv[1:]) or known) - known:
+        sys.exit(f"The notebooks are: {', '.join(known)}.")
+    for name, devices in (run for run in RUNS if run[0] in chosen):
         print(f"{name}.ipynb, CPU split in {devices}: ", end="", flush=True)
         start = time.perf_counter()
         execute(Path(__file__).with_name(f"{name}.ipynb"), devices)

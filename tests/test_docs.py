@@ -29,8 +29,12 @@ SLOW_PAGES = (
     "analysis/*",
     *(f"guides/{x}.md" for x in ("accumulation", "checkpoints", "data-parallel", "devices")),
     *(f"guides/{x}.md" for x in ("batchnorm", "equinox", "keras", "nnx", "optax", "precision")),
+    *(f"guides/{x}.md" for x in ("compression", "fine-tuning")),
 )
-MODULES = ["sam_optax", *(f"sam_optax.{x}" for x in ("frame", "linen", "nnx", "keras", "analysis"))]
+MODULES = [
+    "sam_optax",
+    *(f"sam_optax.{x}" for x in ("frame", "compression", "linen", "nnx", "keras", "analysis")),
+]
 OPTIONAL = (
     "chex",
     "equinox",
@@ -97,6 +101,8 @@ def scratch(tmp_path, monkeypatch):
 def test_code_runs(page, scratch):
     names = {"__name__": "docs_page"}
     for number, block in enumerate(blocks(page)):
+        if "Checkpoint(" in block:
+            pytest.importorskip("movie_reviews", reason="needs the `text` extra")
         for package in OPTIONAL:
             if re.search(rf"^(import|from) {package}\b", block, re.MULTILINE):
                 import_or_skip(package)
@@ -149,8 +155,8 @@ def gaps(name, documented):
         yield from (f"{name}: {x}" for x in documented.__annotations__.keys() - described)
         return
     else:
-        # Of these, the user makes no `Step`, and a `TrainState` has Flax's fields.
-        if name not in ("Step", "TrainState"):
+        # Of these, the user makes no `Step` or `Compressor`, and a `TrainState` has Flax's fields.
+        if name not in ("Step", "Compressor", "TrainState"):
             described = entries(documented, "Args") | entries(documented, "Attributes")
             yield from (f"{name}: {x}" for x in arguments(documented) - described)
         for member, method in vars(documented).items():

@@ -1,20 +1,22 @@
 """Accuracy after pruning or rounding in one shot, beside training for each level."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import jax
 import numpy as np
+from matplotlib.figure import Figure
 
-from benchmarks.accuracy import arms, fine_tuning
+from benchmarks.accuracy import arms, fine_tuning, report
 from benchmarks.accuracy.methods import METHODS, PRUNING, ROUNDING
 from benchmarks.accuracy.store import TUNING_SEED, Store
 from benchmarks.accuracy.tasks import TASKS, load
 from benchmarks.accuracy.training import Run, accuracy, train
 from benchmarks.common.models import divisible_by_four
+from benchmarks.common.tables import markdown, mean_and_spread
 from sam_optax import compression
 
-COMPRESSION_TASKS = ("mlp-clean", "cnn-clean", "vit-clean", "minilm-clean")
+TITLES = {"mlp-clean": "MLP", "cnn-clean": "CNN", "vit-clean": "ViT", "minilm-clean": "MiniLM"}
 DENSE, TWO_OF_FOUR = "Dense", "2:4"
 SPARSITIES = {f"{percent}%": percent for percent in (50, 80, 90, 95)}
 BITS = {f"{bits} bits": bits for bits in (8, 4, 2)}
@@ -94,3 +96,36 @@ def outcomes(store: Store, task: str) -> dict[str, dict[str, np.ndarray]]:
             tuned = _tuned(store, task, method if method in TUNED_AT else "gradual-pruning")
             found[RIVAL] |= repeated(replace(tuned, method=method, k=k), [level])
     return found
+
+
+def tables(store: Store, tasks: Sequence[str]) -> str:
+    def table(task: str) -> str:
+        rows = [
+            [name, *(mean_and_spread(found[x]) if x in found else "" for x in COMPRESSORS)]
+            for name, found in outcomes(store, task).items()
+        ]
+        return f"### {TITLES.get(task, task)}\n\n{markdown(['Arm', *COMPRESSORS], rows)}"
+
+    return "\n\n".join(map(table, tasks))
+
+
+def figure(store: Store) -> Figure:
+    """Plots test accuracy against sparsity, with a panel for each task."""
+    result, percents = Figure(figsize=(11.2, 3.3), layout="constrained"), {DENSE: 0} | SPARSITIES
+    for panel, (task, title) in zip(result.subplots(1, len(TITLES)), TITLES.items(), strict=True):
+        found = outcomes(store, task)
+        del found["CrAM, rounding"]
+        for (name, row), style in zip(found.items(), ("o-", "s-", "D-", "k^:"), strict=True):
+            levels = [level for level in percents if level in row]
+            values = np.array([row[level] for level in levels])
+            x, spread = [percents[level] for level in levels], values.std(axis=1, ddof=1)
+            panel.errorbar(x, values.mean(axis=1), spread, fmt=style, markersize=4, label=name)
+        panel.set(title=title, xlabel="Weights pruned (%)")
+        panel.grid(alpha=0.3)
+    result.axes[0].set_ylabel("Test accuracy (%)")
+    result.axes[0].legend()
+    return result
+
+
+if __name__ == "__main__":
+    report.main(__doc__, tables, list(TITLES))

@@ -1,16 +1,26 @@
 """Fine-tunes pretrained networks with AdamW, SAM, LookSAM and the untuned call."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from benchmarks.accuracy import arms
+import numpy as np
+
+from benchmarks.accuracy import arms, report, step_costs
 from benchmarks.accuracy.scores import scores
 from benchmarks.accuracy.store import TUNING_SEED, Store
-from benchmarks.accuracy.tasks import TASKS, load
+from benchmarks.accuracy.tasks import PRETRAINED, TASKS, load
 from benchmarks.accuracy.training import Run, epochs
+from benchmarks.common.tables import markdown, mean_and_spread
 
 RATE_FACTORS = (1 / 3, 1, 3)
 RADII = (0.0125, 0.05, 0.2)
+FIXED_ALPHA_TASKS = ("minilm-clean", "lora-clean")
+SCORES = (
+    ("Accuracy (%)", "accuracy", 1),
+    ("Log loss", "log loss", 2),
+    ("Calibration error (points)", "calibration", 1),
+)
 
 
 def _measure(run: Run) -> dict[str, Any]:
@@ -59,10 +69,49 @@ def tuned_sam(store: Store, task: str) -> Run:
 def tuned(store: Store, task: str) -> dict[str, Run]:
     """Returns each arm's run. The methods take the learning rate that was best for AdamW."""
     base, sam = tuned_base(store, task), tuned_sam(store, task)
+    fixed_alpha = {"LookSAM, `alpha=0.3`": replace(sam, method="looksam-0.3", k=5)}
     return {
         "AdamW": base,
         "AdamW, best epoch": tuned_base(store, task, stop_early=True),
         "SAM": sam,
         "LookSAM": replace(sam, method="looksam", k=5),
         "Auto, 1/16": replace(base, method="auto-sam-1/16"),
+        **(fixed_alpha if task in FIXED_ALPHA_TASKS else {}),
     }
+
+
+def on_test(store: Store, run: Run, score: str) -> np.ndarray:
+    return np.array([result(store, replace(run, seed=x))["test"][score] for x in arms.SEEDS])
+
+
+def _by_task(cells: dict[str, dict[str, str]]) -> str:
+    names = list(dict.fromkeys(name for row in cells.values() for name in row))
+    rows = [[task, *(row.get(name, "") for name in names)] for task, row in cells.items()]
+    return markdown(["Task", *names], rows)
+
+
+def _trials(store: Store, task: str) -> dict[str, str]:
+    base = tuned_base(store, task)
+    runs = {"No SAM": base} | {f"`rho={x}`": replace(base, method="sam", rho=x) for x in RADII}
+    found = {name: result(store, run)["validation"]["accuracy"] for name, run in runs.items()}
+    return {"Learning rate": f"{base.learning_rate:g}"} | {k: f"{x:.1f}" for k, x in found.items()}
+
+
+def tables(store: Store, tasks: Sequence[str]) -> str:
+    """Returns the test scores, the trials of each radius, and the costs."""
+    runs = {task: tuned(store, task) for task in tasks}
+    made = {
+        title: {
+            task: {k: mean_and_spread(on_test(store, x, score), digits) for k, x in row.items()}
+            for task, row in runs.items()
+        }
+        for title, score, digits in SCORES
+    }
+    made["Accuracy on validation data at each radius (%)"] = {x: _trials(store, x) for x in tasks}
+    clean = [task for task in tasks if task.endswith("clean")]
+    made["Step time and peak memory"] = {task: step_costs.cells(store, task) for task in clean}
+    return "\n\n".join(f"### {title}\n\n{_by_task(cells)}" for title, cells in made.items())
+
+
+if __name__ == "__main__":
+    report.main(__doc__, tables, list(PRETRAINED))

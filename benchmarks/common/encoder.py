@@ -4,6 +4,7 @@ The forward pass is written here because Transformers 5 has no JAX, and KerasHub
 """
 
 import functools
+import os
 from collections.abc import Iterable
 
 import flax.linen as nn
@@ -11,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from benchmarks.common.data import DataError
 from benchmarks.common.hub import Weights, download
 
 MINI_LM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -21,8 +23,11 @@ TOKENS = 32
 class Checkpoint:
     """A BERT model, from the hub by its name or from a folder."""
 
-    def __init__(self, name: str = MINI_LM) -> None:
-        folder, self.config, self.weights = download(name, SOURCE_VARIABLE, "tokenizer.json")
+    def __init__(self, source: str) -> None:
+        folder, self.config, self.weights = download(source, SOURCE_VARIABLE, "tokenizer.json")
+        kind = self.config.get("model_type"), self.config.get("hidden_act")
+        if kind != ("bert", "gelu") or "embeddings.LayerNorm.weight" not in self.weights:
+            raise DataError(f"{source} is not a bare BERT encoder, as {MINI_LM} is.")
         from tokenizers import Padding, Tokenizer, Truncation
 
         tokenizer = Tokenizer.from_file(folder / "tokenizer.json")
@@ -77,7 +82,9 @@ class Checkpoint:
         return x * weights[f"{name}.LayerNorm.weight"] + weights[f"{name}.LayerNorm.bias"]
 
 
-checkpoint = functools.cache(Checkpoint)
+@functools.cache
+def checkpoint() -> Checkpoint:
+    return Checkpoint(os.environ.get(SOURCE_VARIABLE, MINI_LM))
 
 
 class SentenceClassifier(nn.Module):

@@ -1,7 +1,6 @@
 """Pretrained checkpoints, from the Hugging Face hub by name or from a folder."""
 
 import json
-import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,15 +17,14 @@ class Download(NamedTuple):
     weights: Weights
 
 
-def download(name: str, variable: str, *other_files: str) -> Download:
-    """Loads `name`, or the name or folder in the environment variable `variable` if that is set."""
+def download(source: str, variable: str, *other_files: str) -> Download:
+    """Loads a name or a folder. `variable` is the environment's name for `source`, for the error."""
     try:
         from huggingface_hub import snapshot_download
         from safetensors import SafetensorError
         from safetensors.flax import load_file
     except ModuleNotFoundError as error:
         raise DataError(f'{error}. Run `pip install ".[text]"`.') from error
-    source = os.environ.get(variable, name)
     files, folder = ["config.json", "model.safetensors", *other_files], Path(source)
     try:
         if not folder.is_dir():

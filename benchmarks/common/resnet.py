@@ -1,6 +1,7 @@
 """timm's pretrained ResNet-18, under its checkpoint's own names."""
 
 import functools
+import os
 
 import flax.linen as nn
 import jax
@@ -17,7 +18,8 @@ def checkpoint() -> tuple[Weights, Weights]:
     """Returns the weights without the ImageNet head, and BatchNorm's statistics."""
     weights: Weights = {}
     statistics: Weights = {}
-    for name, x in download(RESNET_18, SOURCE_VARIABLE).weights.items():
+    source = os.environ.get(SOURCE_VARIABLE, RESNET_18)
+    for name, x in download(source, SOURCE_VARIABLE).weights.items():
         if not name.startswith("fc.") and not name.endswith("num_batches_tracked"):
             (statistics if "running_" in name else weights)[name] = x
     return weights, statistics

@@ -10,6 +10,6 @@ def markdown(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
-def mean_and_spread(values: np.ndarray) -> str:
+def mean_and_spread(values: np.ndarray, digits: int = 1) -> str:
     """Formats the mean and the sample standard deviation."""
-    return f"{values.mean():.1f} ± {values.std(ddof=1):.1f}"
+    return f"{values.mean():.{digits}f} ± {values.std(ddof=1):.{digits}f}"

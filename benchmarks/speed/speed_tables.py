@@ -16,7 +16,7 @@ TITLES = {**MODELS, "mlp1024": "MLP, batches of 1,024"}
 ONE_GRADIENT = ("momentum_sam", "sam, before start_step", "looksam, before start_step")
 
 
-def _time(arms: Results, name: str, base: str) -> str:
+def time_ratio(arms: Results, name: str, base: str) -> str:
     seconds = {key: np.array(arms[key]["step_seconds"]) for key in (name, base)}
     low, median, high = timing.ratio(seconds, name, base)
     return f"{median:.2f} ({low:.2f}–{high:.2f})"
@@ -40,12 +40,14 @@ def _by_model(sections: Results, names: list[str], cell: Callable[[Results, str]
 def _core_cell(arms: Results, name: str) -> str:
     if name == "base":
         return f"{1000 * np.median(arms[name]['step_seconds']):.1f} ms"
-    return _time(arms, name, "base")
+    return time_ratio(arms, name, "base")
 
 
 def _family_cell(arms: Results, name: str) -> str:
     return (
-        f"{_time(arms, name, 'base')} × base" if name in ONE_GRADIENT else _time(arms, name, "sam")
+        f"{time_ratio(arms, name, 'base')} × base"
+        if name in ONE_GRADIENT
+        else time_ratio(arms, name, "sam")
     )
 
 
@@ -60,7 +62,7 @@ def _scaling(wide: Results, deep: Results) -> str:
     rows = [
         [
             name,
-            _time(wide, f"{name} ×10", name),
+            time_ratio(wide, f"{name} ×10", name),
             growth(wide, name, "peak_bytes"),
             growth(deep, name, "compile_seconds"),
         ]
@@ -75,7 +77,7 @@ def _adapters(sections: Mapping[str, Results]) -> str:
     rows = [
         [
             name,
-            _time(arms, "adapter", "by hand"),
+            time_ratio(arms, "adapter", "by hand"),
             f"{arms['adapter']['peak_bytes'] / arms['by hand']['peak_bytes']:.3f}",
         ]
         for name, arms in sections.items()
@@ -110,6 +112,9 @@ def tables(results: Results) -> dict[str, str]:
         made["family-memory"] = _by_model(models, family, _memory_cell)
     if models := sections(*(f"{model}-auto" for model in TITLES)):
         made["auto-time"] = _by_model(models, list(next(iter(models.values()))), _core_cell)
+    if models := sections(*(f"{model}-cram" for model in MODELS)):
+        crams = list(steps.cram_recipes())[1:]
+        made["cram-time"] = _by_model(models, crams, lambda arms, x: time_ratio(arms, x, "sam"))
     if len(scaling := sections("parameters", "leaves")) == 2:
         made["scaling"] = _scaling(*scaling.values())
     if adapters := sections("linen", "nnx", "frozen"):

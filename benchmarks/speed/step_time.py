@@ -29,7 +29,7 @@ BATCH_SIZE = 128
 WIDE_MLP = MLP((1024,) * 3, layer_norm=True)
 SMALL_CNN = CNN((16, 32), hidden=32)
 SMALL_VIT = ViT(patch=7, width=96, depth=4, heads=4, mlp_width=384)
-SCALING_ARMS = ("base", "sam", "looksam, counter", "looksam, static")
+SCALING_ARMS = ("base", "sam", "looksam, counter", "looksam, static", "cram, prune")
 
 
 def compile_arms(model: Any, recipes: Mapping[str, Recipe], suffix: str = "") -> dict[str, Arm]:
@@ -55,8 +55,13 @@ def family_arms(model: Any) -> dict[str, Arm]:
     return compile_arms(model, recipes)
 
 
+def cram_arms(model: Any) -> dict[str, Arm]:
+    return compile_arms(model, steps.cram_recipes())
+
+
 def scaling_arms(model: Any, ten_times: Any) -> dict[str, Arm]:
-    recipes = {name: steps.core_recipes()[name] for name in SCALING_ARMS}
+    known = steps.core_recipes() | steps.cram_recipes()
+    recipes = {name: known[name] for name in SCALING_ARMS}
     return compile_arms(model, recipes) | compile_arms(ten_times, recipes, " ×10")
 
 
@@ -84,6 +89,9 @@ SECTIONS: dict[str, tuple[Callable[[], dict[str, Arm]], int]] = {
     "cnn-auto": (functools.partial(cheap_arms, SMALL_CNN, BATCH_SIZE), 8),
     "vit-auto": (functools.partial(cheap_arms, SMALL_VIT, BATCH_SIZE), 3),
     "mlp1024-auto": (functools.partial(cheap_arms, WIDE_MLP, 1024), 3),
+    "mlp-cram": (functools.partial(cram_arms, WIDE_MLP), 20),
+    "cnn-cram": (functools.partial(cram_arms, SMALL_CNN), 15),
+    "vit-cram": (functools.partial(cram_arms, SMALL_VIT), 5),
     "parameters": (functools.partial(scaling_arms, WIDE_MLP, MLP((3620,) * 3, True)), 3),
     "leaves": (functools.partial(scaling_arms, MLP((32,) * 4, True), MLP((32,) * 45, True)), 6),
     "linen": (functools.partial(on_mlp, adapter_steps.linen_arms), 20),

@@ -1,9 +1,10 @@
-"""The reviews and the pretrained encoder. These need the `text` extra, and download the model."""
+"""The reviews and the pretrained models. These need the `text` extra, and download the models."""
 
+import jax
 import numpy as np
 import pytest
 
-from benchmarks.common import encoder, reviews
+from benchmarks.common import encoder, resnet, reviews
 from benchmarks.common.data import DataError, Examples
 
 pytestmark = pytest.mark.thorough
@@ -16,6 +17,29 @@ def test_the_encoder_gives_the_outputs_of_the_original():
     embedded = model.embed(["A quiet, moving film.", "It never finds a reason to exist."])
     wanted = [[-0.10616, -0.40017, -0.08443, -0.00946], [-0.2467, -0.18317, -0.17425, 0.25684]]
     np.testing.assert_allclose(model.encode(model.layers(), embedded)[:, :4], wanted, atol=2e-5)
+
+
+def test_lora_s_factors_add_their_product_to_a_layer():
+    pytest.importorskip("tokenizers")
+    model = encoder.checkpoint()
+    layers, x = model.layers(), model.embed(["A quiet, moving film."])
+    lora = {k: w + 0.05 for k, w in encoder.lora_factors(jax.random.key(0), layers, 2).items()}
+    merged = dict(layers)
+    for name in {name.rpartition(".")[0] for name in lora}:
+        merged[f"{name}.weight"] += (lora[f"{name}.lora_a"] @ lora[f"{name}.lora_b"]).T
+    plain, adapted = model.encode(layers, x), model.encode(layers | lora, x)
+    np.testing.assert_allclose(adapted, model.encode(merged, x), atol=1e-4)
+    assert abs(adapted - plain).max() > 0.01
+
+
+def test_the_resnet_gives_the_outputs_of_the_original():
+    """The numbers are from timm 1.0.27 on PyTorch."""
+    pytest.importorskip("safetensors")
+    images = np.sin(np.arange(56 * 56 * 3) / 7).reshape(1, 56, 56, 3).astype(np.float32)
+    weights, statistics = resnet.checkpoint()
+    (found,) = jax.jit(resnet.features)(resnet.channels_last(weights), statistics, images)
+    np.testing.assert_allclose(found[np.r_[229, 329, 277]], [4.217756, 5.922075, 6.735027], 1e-5)
+    np.testing.assert_allclose(found.sum(), 67.598114, 1e-5)
 
 
 def test_a_folder_without_the_model_says_what_it_needs(tmp_path):
