@@ -114,19 +114,19 @@ class Projected(Ascent):
 class Steered(Ascent):
     """`rho="auto"` around another ascent. Pass it as both `rho` and `ascent`."""
 
-    def __init__(self, inner=None, *, angle=0.6, is_probe=lambda t: True):
+    def __init__(self, inner=None, *, angle=0.6, warmup=128, is_probe=lambda t: True):
         self.inner, self.angle, self.is_probe = inner or Ascent(), angle, is_probe
         self.rho, self.first, self.last, self.searching, self.sizes = 0.0, None, 0, True, []
-        self.longest = 0.0
+        self.longest, self.warmup = 0.0, warmup
 
     def __call__(self, t):
-        self.t, self.sizes = t, []
-        return self.rho
+        self.t, self.sizes, self.share = t, [], min(1, (t + 1) / self.warmup)
+        return self.share * self.rho
 
     def direction(self, g, w, rho, grad_fn):
         d = self.inner.direction(g, w, rho, grad_fn)
-        length = min(rho * norm(d), self.longest)
-        self.sizes.append([norm(g), norm(d), norm(w), length])
+        length = min(rho * norm(d), self.share * self.longest)
+        self.sizes.append([norm(g), norm(d), norm(w), length / self.share])
         return d * length / (rho * norm(d) or 1)
 
     def observe(self, g):
@@ -141,11 +141,12 @@ class Steered(Ascent):
         wanted *= max(1, g_ascent / norm(g)) ** 0.5
         angle = np.arctan2(norm(orthogonal(g_s, g)), g @ g_s / norm(g))
         growth = abs(np.log(norm(g_s) / norm(g)))
-        load = max(angle / min(wanted, 1.2), growth / self.angle)
+        load = max(angle / min(wanted, 1.2), growth / self.angle) / self.share
         change = min(0.5, 0.1 * max(1, self.t - self.last)) * max(-1, 1 - load)
-        self.searching = self.searching and load < 0.25
-        if self.searching:
+        if self.searching and load < 0.25:
             change = max(change, np.log(0.25 / max(load, 0.025)))
+        elif self.share == 1:
+            self.searching = False
         self.rho = np.clip((length or 1e-6 * w) * np.exp(change), 1e-6 * w, 0.25 * w) / d
         self.last, self.longest = self.t, min(2 * self.rho * d, 0.25 * w)
 

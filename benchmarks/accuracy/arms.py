@@ -87,23 +87,19 @@ def _tune(store: Store, task: str, arm: Arm) -> tuple[Run, set[Run]]:
 
     start = arm.scale * getattr(TASKS[task], arm.tunes)
     limit = run.epochs if arm.tunes == "epochs" else math.inf
-    if TASKS[task].is_costly:
-        return trial(search(score, start, limit, trials=3)), tried
     return trial(max((search(score, share * start, limit) for share in STARTS), key=score)), tried
 
 
-def search(
-    score: Callable[[float], float], start: float, limit: float = math.inf, trials: int = TRIALS
-) -> float:
+def search(score: Callable[[float], float], start: float, limit: float = math.inf) -> float:
     """Doubles or halves towards a better score, up to `limit`, then bisects beside the best.
 
-    It stops after `trials`, unless the best value is still the smallest or the largest tried.
+    It stops after `TRIALS`, unless the best value is still the smallest or the largest tried.
     """
     scores = {value: score(value) for value in (start, 2 * start)}
     while len(scores) < MOST_TRIALS:
         tried = sorted(scores)
         best = max(tried, key=scores.__getitem__)
-        if len(tried) >= trials and best in tried[1:-1]:
+        if len(tried) >= TRIALS and best in tried[1:-1]:
             break
         if best == tried[0]:
             value = best / 2

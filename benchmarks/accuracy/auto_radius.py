@@ -12,7 +12,6 @@ from benchmarks.accuracy.store import Store
 from benchmarks.accuracy.tasks import SMALL_TASKS
 from benchmarks.common.tables import markdown, mean_and_spread
 
-DEVELOPMENT_TASKS = (*calibration.DEVELOPMENT_TASKS, "encoder")
 TUNED = {
     "Base": arms.BASE,
     "Short run": arms.SHORT,
@@ -71,7 +70,10 @@ def _table(found: dict[str, dict[str, Entry]], names: list[str]) -> str:
         return " to ".join(dict.fromkeys(f"{x:.3g}" for x in (costs[0], costs[-1])))
 
     rows = [
-        [task + " †" * (task in DEVELOPMENT_TASKS), *(cell(row, name) for name in names)]
+        [
+            task + " †" * (task in calibration.DEVELOPMENT_TASKS),
+            *(cell(row, name) for name in names),
+        ]
         for task, row in found.items()
     ]
     return markdown(["Task", *names], [*rows, ["Total cost", *map(cost, names)]])

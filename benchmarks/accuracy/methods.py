@@ -93,6 +93,9 @@ METHODS = {
     "auto-sam-1/16": _first(
         lambda s: sam_optax.sam("auto", frozen=s.frozen), ascent_fraction=1 / 16
     ),
+    "auto-sam-1/16-at-once": _first(
+        lambda s: sam_optax.sam(sam_optax.AutoRadius(warmup_steps=0)), ascent_fraction=1 / 16
+    ),
     "auto-looksam": _first(lambda s: sam_optax.looksam("auto", k=s.k)),
     "periodic-sam": _looksam(alpha=0.0),
     "looksam": _looksam(alpha=None),

@@ -9,7 +9,7 @@ from benchmarks.accuracy.tasks import TASKS, load
 from benchmarks.accuracy.training import Run, Trainer
 from benchmarks.speed import cheap_steps, speed_tables, steps
 
-ROUNDS = 5
+ROUNDS = 3
 # For each step of a period, whether it takes the method's extra gradient.
 PERIODS = {
     "AdamW": ("base", [False] * 3),

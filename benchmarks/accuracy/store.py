@@ -92,15 +92,13 @@ def _measure(run: Run) -> Measurement:
     task = TASKS[run.task]
     splits = load(task)
     weights, steps = train(run)
-    on_train = test = sharpness = float("nan")
-    if not task.is_costly:
-        on_train = accuracy(task, weights, splits.train)
+    test = sharpness = float("nan")
     if run.seed != TUNING_SEED:
         test = accuracy(task, weights, splits.test)
-        sharpness = sharpness if task.is_costly else _sharpness(task, weights)
+        sharpness = _sharpness(task, weights)
     return Measurement(
         steps,
-        round(on_train, 2),
+        round(accuracy(task, weights, splits.train), 2),
         round(accuracy(task, weights, splits.validation), 2),
         round(test, 2),
         round(sharpness, 5),

@@ -25,7 +25,7 @@ FROZEN_BY_LORA = {"params": {"layers": True, "lora": False, "Dense_0": False}}
 class Task:
     """`learning_rate` and `rho` are where tuning starts.
 
-    A costly task gets a shorter search, and no measure of its training set.
+    A costly task is evaluated a batch at a time.
     """
 
     model: nn.Module
@@ -65,18 +65,20 @@ SMALL_TASKS = {
     **CLASSIFIERS,
     "regression": Task(MLP((256, 256), classes=105), 512, 64, 100, "halves", 0, True, 1e-3),
     "language": Task(_LANGUAGE_MODEL, 1024, 32, 20, "characters", 0, True, 3e-3),
-    "encoder": replace(_FINE_TUNING, is_costly=True),
 }
 _MINI_LM = encoder.SentenceClassifier(head_scale=0.02)
 _FULL = Task(_MINI_LM, 512, 32, 4, "short-sentiment", 0, True, 1e-4, is_costly=True)
 _LORA = replace(_FULL, model=_MINI_LM.clone(rank=8), learning_rate=3e-3, lora=True)
-_RESNET = replace(_FULL, model=resnet.ImageClassifier(), dataset="large-fashion-mnist")
+_RESNET = replace(
+    _FULL, model=resnet.ImageClassifier(), dataset="large-fashion-mnist", learning_rate=9e-4
+)
 PRETRAINED = {
     **_clean_and_noisy("minilm", _FULL, 0.05, noise=0.2),
     **_clean_and_noisy("lora", _LORA, 0.05, noise=0.2),
     **_clean_and_noisy("resnet", _RESNET, 0.05),
 }
-TASKS = SMALL_TASKS | PRETRAINED
+# The last is trained until it memorises, for the pictures of its loss.
+TASKS = SMALL_TASKS | PRETRAINED | {"encoder": replace(_FINE_TUNING, is_costly=True)}
 
 
 def base_optimiser(

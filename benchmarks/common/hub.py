@@ -18,7 +18,7 @@ class Download(NamedTuple):
 
 
 def download(source: str, variable: str, *other_files: str) -> Download:
-    """Loads a name or a folder. `variable` is the environment's name for `source`, for the error."""
+    """Loads a name or a folder. The error names `variable`, by which a user gives another."""
     try:
         from huggingface_hub import snapshot_download
         from safetensors import SafetensorError

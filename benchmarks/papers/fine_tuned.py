@@ -22,7 +22,7 @@ from benchmarks.common.tables import markdown
 from sam_optax import analysis
 
 TASK = "encoder"
-METHODS = {"AdamW": "base", "SAM": "auto-sam-1/16"}
+METHODS = {"AdamW": "base", "SAM": "auto-sam-1/16-at-once"}
 CALLS = "hessian_eigenvalues", "layer_traces", "loss_surface", "trajectory_surface"
 EXAMPLES, PROBES, POINTS, SPAN, STEPS_APART = 32, 12, 7, 0.3, 8
 

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 
-from sam_optax._guards.arguments import ScalarOrSchedule, check_number
+from sam_optax._guards.arguments import ScalarOrSchedule, check_integer, check_number
 from sam_optax._numerics.arithmetic import divide, keep_if
 
 _LEAST_DISTANCE = 1e-6
@@ -21,6 +21,8 @@ class AutoRadius:
         angle: The dial: the angle between `g` and `g_s` to aim for at the start, in radians. More
             regularises more.
         max_distance: The limit on `‖ε̂‖/‖w‖`, which holds the radius where the loss is flat.
+        warmup_steps: The radius and the angle rise to their full size over this many steps, so that
+            a new head can start to learn.
 
     Example:
         >>> import sam_optax
@@ -29,12 +31,14 @@ class AutoRadius:
 
     angle: float = 0.6
     max_distance: float = 0.25
+    warmup_steps: int = 128
 
     def __post_init__(self) -> None:
         check_number("angle", self.angle, 0.6, "above 0 and at most 1.2", lambda x: 0 < x <= 1.2)
         check_number(
             "max_distance", self.max_distance, 0.25, "finite and > 0", lambda x: 0 < x < math.inf
         )
+        check_integer("warmup_steps", self.warmup_steps, 128, least=0)
 
 
 Radius: TypeAlias = ScalarOrSchedule | Literal["auto"] | AutoRadius
@@ -58,7 +62,7 @@ class SteeringState(NamedTuple):
     """What `rho="auto"` remembers, in the field `steering` of a `MonitorState`.
 
     Attributes:
-        next_radius: The radius of the next perturbation; 0 until a gradient has been seen.
+        next_radius: The radius of the next perturbation, but for the warm-up; 0 at first.
         max_length: The limit on `‖ε̂‖` until the next measurement.
         first_norm: `‖g‖` at the first measurement.
         last_probe: The step of the last measurement.
@@ -90,14 +94,21 @@ class Readings(NamedTuple):
         return 2 * jnp.arcsin(jnp.sqrt(jnp.clip(lesser * greater / 4, 0, 1)))
 
 
+def warmup(auto: AutoRadius, step: jax.Array, dtype: Any) -> jax.Array:
+    return jnp.minimum((step.astype(dtype) + 1) / max(auto.warmup_steps, 1), 1)
+
+
 def steer(auto: AutoRadius, state: SteeringState, seen: Readings, step: jax.Array) -> SteeringState:
     """The state after one measurement. docs/guides/auto-radius.md gives the reasons."""
+    # The state holds the sizes that would be used after the warm-up.
+    share = warmup(auto, step, seen.g.dtype)
+    seen = seen._replace(epsilon=seen.epsilon / share)
     first_norm = jnp.where(state.first_norm > 0, state.first_norm, seen.g)
     fall = jnp.clip(2 * divide(seen.g, first_norm), 0.5, 1)
     noise = jnp.maximum(divide(seen.g_ascent, seen.g), 1)
     target = jnp.minimum(auto.angle * fall * jnp.sqrt(noise), 1.2)
     growth = jnp.abs(jnp.log(jnp.maximum(divide(seen.g_s, seen.g), 1e-9)))
-    load = jnp.maximum(seen.angle() / target, growth / auto.angle)
+    load = jnp.maximum(seen.angle() / target, growth / auto.angle) / share
 
     elapsed = jnp.clip(step - state.last_probe, 1, 5).astype(load.dtype)
     factor = jnp.exp(0.1 * elapsed * jnp.maximum(1 - load, -1))
@@ -109,7 +120,9 @@ def steer(auto: AutoRadius, state: SteeringState, seen: Readings, step: jax.Arra
     used = jnp.where(seen.epsilon > 0, divide(seen.epsilon, seen.direction), least)
     radius = jnp.clip(used * factor, least, most)
     max_length = jnp.minimum(2 * radius, most) * seen.direction
-    new = SteeringState(radius, max_length, first_norm, step, ~is_searching)
+    # Early in the warm-up, round-off can pass for a load.
+    has_range = state.has_range | (~is_searching & (share == 1))
+    new = SteeringState(radius, max_length, first_norm, step, has_range)
 
     # A bad batch spoils `g` too. If only `g_s` is not finite, the radius is to blame.
     cut = SteeringState(used / 4, seen.epsilon / 2, first_norm, step, jnp.array(True))

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from sam_optax._ascents.auto_radius import AutoRadius, Readings, SteeringState, steer
+from sam_optax._ascents.auto_radius import AutoRadius, Readings, SteeringState, steer, warmup
 from sam_optax._ascents.perturber import Perturbation
 from sam_optax._guards.known_states import method_states
 from sam_optax._numerics import Tree
@@ -86,13 +86,19 @@ class Monitor:
         self._call, self._auto, self.record = call, auto, record
 
     def radius(self, given: jax.Array) -> jax.Array:
-        return self.record.steering.next_radius if self.record and self.record.steering else given
+        steering = self.record and self.record.steering
+        return self._warmed(steering.next_radius) if steering else given
+
+    def _warmed(self, size: jax.Array) -> jax.Array:
+        assert self._auto is not None
+        return size * warmup(self._auto, self._call.state.step, size.dtype)
 
     def limited(self, climb: Perturbation) -> Perturbation:
         """For an ascent whose length can jump from one step to the next."""
         if not (self.record and self.record.steering):
             return climb
-        length, most = norm(climb.epsilon, self._call.param_axes), self.record.steering.max_length
+        length = norm(climb.epsilon, self._call.param_axes)
+        most = self._warmed(self.record.steering.max_length)
         share = jnp.where(length > most, divide(most, length), 1)
         return climb._replace(epsilon=scale(share, climb.epsilon), share=share)
 

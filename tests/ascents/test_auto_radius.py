@@ -18,7 +18,8 @@ from tests.frame.devices import layouts
 from tests.frame.test_cheap_ascent import cheap_step
 from tests.problem import STEPS, flat
 
-SAM, LONG = BY_NAME["sam"], 35
+SAM, LONG, WARMUP = BY_NAME["sam"], 35, 12
+AUTO = sam_optax.AutoRadius(warmup_steps=WARMUP)
 
 
 def long_run(tx, step):
@@ -27,7 +28,7 @@ def long_run(tx, step):
 
 
 def expected(name="sam", grad_fns=None, **settings):
-    steered = reference.Steered(**settings)
+    steered = reference.Steered(**{"warmup": WARMUP, **settings})
     rule = BY_NAME[name].reference(steered, ascent=steered)
     return reference.train(rule, problem.W0, grad_fns or problem.numpy_grad_fns() * (LONG // STEPS))
 
@@ -47,7 +48,7 @@ def assert_is_sam_s_path(path, wanted):
     ],
 )
 def test_trajectory(name, inner):
-    tx = BY_NAME[name].optimizer(rho="auto")
+    tx = BY_NAME[name].optimizer(rho=AUTO)
     assert_is_sam_s_path(
         long_run(tx, jax.jit(problem.make_step(tx)))[0], expected(name, inner=inner)
     )
@@ -55,7 +56,9 @@ def test_trajectory(name, inner):
 
 @pytest.mark.parametrize("shards", [1, pytest.param(4, marks=pytest.mark.devices)])
 def test_trajectory_with_a_cheap_ascent_and_another_angle(shards):
-    tx = SAM.optimizer(rho=sam_optax.AutoRadius(0.4), axis_name="data" if shards > 1 else None)
+    tx = SAM.optimizer(
+        rho=sam_optax.AutoRadius(0.4, warmup_steps=WARMUP), axis_name="data" if shards > 1 else None
+    )
     # This also proves, by their types, that all the shards hold one radius.
     step = (layouts.under_shard_map if shards > 1 else jax.jit)(cheap_step(tx))
     probes = (0, 1, 2, 4, 8, 16, 32)
@@ -66,7 +69,7 @@ def test_trajectory_with_a_cheap_ascent_and_another_angle(shards):
 
 @each_thoroughly([method for method in METHODS if not method.wraps and method.name != "cram"])
 def test_every_method_finds_its_range_from_below(method):
-    tx = method.optimizer(optax.sgd(0.01), rho="auto")
+    tx = method.optimizer(optax.sgd(0.01), rho=AUTO)
     step, params, angles = jax.jit(problem.make_step(tx)), problem.params(), []
     state = tx.init(params)
     for _ in range(60):
@@ -77,6 +80,13 @@ def test_every_method_finds_its_range_from_below(method):
     assert max(angles) < 1
     assert angles[-1] > 0.05
     assert found["relative_radius"] < 0.26
+
+
+def test_by_default_the_warm_up_takes_128_steps():
+    tx = SAM.optimizer(rho="auto")
+    path = long_run(tx, jax.jit(problem.make_step(tx)))[0]
+    assert_is_sam_s_path(path, expected(warmup=128))
+    assert abs(path - expected(warmup=1)).max() > 0.05
 
 
 def scanned(tx, loss, w, steps):
@@ -95,7 +105,7 @@ def test_the_scales_of_the_weights_and_of_the_loss_do_not_matter():
             batch = jnp.asarray(problem.XS)[t % STEPS], jnp.asarray(problem.YS)[t % STEPS]
             return k * problem.loss(optax.tree.scale(1 / c, v), batch)
 
-        tx = optax.chain(sam_optax.sam("auto"), optax.sgd(0.1 * c**2 / k))
+        tx = optax.chain(sam_optax.sam(AUTO), optax.sgd(0.1 * c**2 / k))
         (v, _), log = scanned(tx, loss, optax.tree.scale(c, problem.params()), LONG)
         return optax.tree.scale(1 / c, v), log["radius"][-1] / c
 
@@ -142,7 +152,7 @@ def test_a_radius_that_leaves_the_domain_of_the_loss_shrinks():
 
 
 def test_an_ascent_whose_length_jumps_between_probes_stays_within_its_limit():
-    tx, w = sam_optax.usam("auto"), jnp.array([3.0, 4.0])
+    tx, w = sam_optax.usam(sam_optax.AutoRadius(warmup_steps=0)), jnp.array([3.0, 4.0])
 
     @jax.jit
     def step(state, jump):
@@ -159,13 +169,13 @@ def test_an_ascent_whose_length_jumps_between_probes_stays_within_its_limit():
 
 
 def test_saved_state_resumes():
-    tx = SAM.optimizer(rho="auto")
+    tx = SAM.optimizer(rho=sam_optax.AutoRadius(warmup_steps=0))
     step, kept = jax.jit(problem.make_step(tx)), pickle.loads(STEERED.read_bytes())
     again = serialization.from_bytes(fresh(tx), serialization.to_bytes(kept))
     chex.assert_trees_all_equal(kept, again)
     steps = [t % STEPS for t in range(SAVED_AT, LONG)]
     path, _, _ = problem.train(step, again["params"], again["opt_state"], steps)
-    np.testing.assert_allclose(path, expected()[SAVED_AT:], atol=3e-4)
+    np.testing.assert_allclose(path, expected(warmup=1)[SAVED_AT:], atol=3e-4)
 
 
 @pytest.mark.parametrize(
