@@ -37,10 +37,15 @@ LEFT_OUT_IF_COSTLY = ("90%", "95%", "8 bits")
 ONE_SHOT = {
     "Base optimiser": ("base", list(COMPRESSORS)),
     "SAM": ("sam", list(COMPRESSORS)),
-    "CrAM, pruning": ("cram-pruning", [DENSE, *SPARSITIES, TWO_OF_FOUR]),
-    "CrAM, rounding": ("cram-rounding", [DENSE, *BITS]),
+    "CrAM, 30% to 90%": ("cram-pruning", [DENSE, *SPARSITIES, TWO_OF_FOUR]),
+    "CrAM, 40% to 60%": ("cram-light", [DENSE, "50%", "80%", TWO_OF_FOUR]),
+    "CrAM, 80% to 96%": ("cram-deep", [DENSE, *SPARSITIES, TWO_OF_FOUR]),
+    "CrAM, 2 to 4 bits": ("cram-rounding", [DENSE, *BITS]),
 }
 RIVAL = "Trained for the level"
+STYLES = dict(
+    zip([*ONE_SHOT, RIVAL], ["C0o-", "C1s-", "C2D-", "C4D-", "C3D-", "", "k^:"], strict=True)
+)
 
 
 def _scores(store: Store, run: Run, levels: Iterable[str]) -> dict[str, float]:
@@ -89,6 +94,7 @@ def outcomes(store: Store, task: str) -> dict[str, dict[str, np.ndarray]]:
     found = {
         name: repeated(_tuned(store, task, method), levels)
         for name, (method, levels) in ONE_SHOT.items()
+        if method != ("cram-deep" if TASKS[task].is_costly else "cram-light")
     }
     found[RIVAL] = {}
     for level, (method, k) in RIVALS.items():
@@ -111,11 +117,12 @@ def tables(store: Store, tasks: Sequence[str]) -> str:
 
 def figure(store: Store) -> Figure:
     """Plots test accuracy against sparsity, with a panel for each task."""
-    result, percents = Figure(figsize=(11.2, 3.3), layout="constrained"), {DENSE: 0} | SPARSITIES
+    result, percents = Figure(figsize=(11.2, 3.6), layout="constrained"), {DENSE: 0} | SPARSITIES
     for panel, (task, title) in zip(result.subplots(1, len(TITLES)), TITLES.items(), strict=True):
         found = outcomes(store, task)
-        del found["CrAM, rounding"]
-        for (name, row), style in zip(found.items(), ("o-", "s-", "D-", "k^:"), strict=True):
+        del found["CrAM, 2 to 4 bits"]
+        for name, row in found.items():
+            style = STYLES[name]
             levels = [level for level in percents if level in row]
             values = np.array([row[level] for level in levels])
             x, spread = [percents[level] for level in levels], values.std(axis=1, ddof=1)
@@ -123,7 +130,8 @@ def figure(store: Store) -> Figure:
         panel.set(title=title, xlabel="Weights pruned (%)")
         panel.grid(alpha=0.3)
     result.axes[0].set_ylabel("Test accuracy (%)")
-    result.axes[0].legend()
+    lines = {line.get_label(): line for panel in result.axes for line in panel.containers}
+    result.legend(handles=list(lines.values()), loc="outside lower center", ncols=len(lines))
     return result
 
 

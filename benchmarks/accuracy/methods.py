@@ -78,6 +78,10 @@ def _rounded_gradient(loss: Loss, params: Any, batch: Examples, settings: Settin
     return jax.grad(lambda p: loss(ROUNDING.at(bits=settings.k)(p), batch))(params)
 
 
+def _cram(compress: sam_optax.compression.Compressor) -> Method:
+    return _first(lambda s: sam_optax.cram(compress, s.rho))
+
+
 def _gradually(prune: Callable[[Settings], Any]) -> Method:
     return Method(
         lambda base, s: optax.chain(base, rivals.gradual_pruning(prune(s), s.steps)),
@@ -115,8 +119,10 @@ METHODS = {
         weights=lambda state, params: sam_optax.eval_params(state, params),
         extra_gradients=0,
     ),
-    "cram-pruning": _first(lambda s: sam_optax.cram(PRUNING, s.rho)),
-    "cram-rounding": _first(lambda s: sam_optax.cram(ROUNDING, s.rho)),
+    "cram-pruning": _cram(PRUNING),
+    "cram-light": _cram(sam_optax.compression.prune(0.4, up_to=0.6)),
+    "cram-deep": _cram(sam_optax.compression.prune(0.8, up_to=0.96)),
+    "cram-rounding": _cram(ROUNDING),
     # For these, `k` is the percentage pruned or the number of bits.
     "gradual-pruning": _gradually(lambda s: rivals.towards(s.k)),
     "gradual-2:4": _gradually(lambda s: rivals.towards_two_of_four),

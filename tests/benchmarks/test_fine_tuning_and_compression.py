@@ -35,7 +35,9 @@ def test_the_best_epoch_is_chosen_on_validation_data_and_is_saved(tmp_path):
     assert "test" not in tuning
     run = replace(RUN, seed=1, stop_early=True)
     found = fine_tuning.result(Store(tmp_path), run)
-    each = [training.accuracy(TINY, t.weights(), load(TINY).validation) for t in training.epochs(run)]
+    each = [
+        training.accuracy(TINY, t.weights(), load(TINY).validation) for t in training.epochs(run)
+    ]
     assert each[found["epoch"] - 1] == max(each) > min(each)
     last = fine_tuning.result(Store(tmp_path, read_only=True), replace(run, stop_early=False))
     assert last["validation"]["accuracy"] == round(each[-1], 2)
