@@ -64,7 +64,7 @@ def _scaling(wide: Results, deep: Results) -> str:
             name,
             time_ratio(wide, f"{name} ×10", name),
             growth(wide, name, "peak_bytes"),
-            growth(deep, name, "compile_seconds"),
+            growth(deep, name, "compile_seconds") if name in deep else "",
         ]
         for name in wide
         if not name.endswith("×10")

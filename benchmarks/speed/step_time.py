@@ -29,7 +29,7 @@ BATCH_SIZE = 128
 WIDE_MLP = MLP((1024,) * 3, layer_norm=True)
 SMALL_CNN = CNN((16, 32), hidden=32)
 SMALL_VIT = ViT(patch=7, width=96, depth=4, heads=4, mlp_width=384)
-SCALING_ARMS = ("base", "sam", "looksam, counter", "looksam, static", "cram, prune")
+SCALING_ARMS = ("base", "sam", "looksam, counter", "looksam, static")
 
 
 def compile_arms(model: Any, recipes: Mapping[str, Recipe], suffix: str = "") -> dict[str, Arm]:
@@ -59,9 +59,9 @@ def cram_arms(model: Any) -> dict[str, Arm]:
     return compile_arms(model, steps.cram_recipes())
 
 
-def scaling_arms(model: Any, ten_times: Any) -> dict[str, Arm]:
+def scaling_arms(model: Any, ten_times: Any, *more: str) -> dict[str, Arm]:
     known = steps.core_recipes() | steps.cram_recipes()
-    recipes = {name: known[name] for name in SCALING_ARMS}
+    recipes = {name: known[name] for name in (*SCALING_ARMS, *more)}
     return compile_arms(model, recipes) | compile_arms(ten_times, recipes, " ×10")
 
 
@@ -92,7 +92,10 @@ SECTIONS: dict[str, tuple[Callable[[], dict[str, Arm]], int]] = {
     "mlp-cram": (functools.partial(cram_arms, WIDE_MLP), 20),
     "cnn-cram": (functools.partial(cram_arms, SMALL_CNN), 15),
     "vit-cram": (functools.partial(cram_arms, SMALL_VIT), 5),
-    "parameters": (functools.partial(scaling_arms, WIDE_MLP, MLP((3620,) * 3, True)), 3),
+    "parameters": (
+        functools.partial(scaling_arms, WIDE_MLP, MLP((3620,) * 3, True), "cram, prune"),
+        3,
+    ),
     "leaves": (functools.partial(scaling_arms, MLP((32,) * 4, True), MLP((32,) * 45, True)), 6),
     "linen": (functools.partial(on_mlp, adapter_steps.linen_arms), 20),
     "nnx": (nnx_arms, 20),
