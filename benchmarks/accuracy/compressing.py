@@ -1,6 +1,6 @@
 """Accuracy after pruning or rounding in one shot, beside training for each level."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import jax
@@ -20,7 +20,7 @@ TITLES = {"mlp-clean": "MLP", "cnn-clean": "CNN", "vit-clean": "ViT", "minilm-cl
 DENSE, TWO_OF_FOUR = "Dense", "2:4"
 SPARSITIES = {f"{percent}%": percent for percent in (50, 80, 90, 95)}
 BITS = {f"{bits} bits": bits for bits in (8, 4, 2)}
-COMPRESSORS = {
+COMPRESSORS: dict[str, Callable] = {
     DENSE: lambda params: params,
     **{name: PRUNING.at(sparsity=percent / 100) for name, percent in SPARSITIES.items()},
     TWO_OF_FOUR: jax.jit(compression.prune_n_m(mask=divisible_by_four)),

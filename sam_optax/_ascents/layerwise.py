@@ -50,17 +50,7 @@ def layerwise_ascent(
         require_params(w, "`layerwise_ascent`")
         (leaves, structure), weights = jax.tree.flatten(g), jax.tree.leaves(w)
         flags = stacked_flags(stacked, w)
-        apart = [i for i, flag in enumerate(flags) if not flag]
-        alike = crowds([[tree[i] for i in apart] for tree in (leaves, weights)])
-        groups = [[apart[i] for i in group] for group in alike]
-        single = [group[0] for group in groups if len(group) == 1]
-        # The norms of gradient and weights: of single layers, of crowds of small ones, of stacks.
-        of_apart = [(single, _norms(*([x[i] for i in single] for x in (leaves, weights)), axes))]
-        of_apart += [
-            (group, _row_norms(*(stack([x[i] for i in group]) for x in (leaves, weights)), axes))
-            for group in groups
-            if len(group) > 1
-        ]
+        of_apart = _norms_apart(leaves, weights, [i for i, x in enumerate(flags) if not x], axes)
         of_stacks = {
             i: _norms_by_layer(leaves[i], weights[i], axes) for i, flag in enumerate(flags) if flag
         }
@@ -81,6 +71,20 @@ def layerwise_ascent(
         return Climb(jax.tree.unflatten(structure, leaves), size)
 
     return as_ascent(climb)
+
+
+def _norms_apart(
+    g: list[jax.Array], w: list[jax.Array], places: list[int], axes: Axes
+) -> list[tuple[list[int], jax.Array]]:
+    """Some leaves' places and norms. A crowd of small ones is stacked, which compiles quickly."""
+    alike = crowds([[tree[i] for i in places] for tree in (g, w)])
+    groups = [[places[i] for i in group] for group in alike]
+    single = [group[0] for group in groups if len(group) == 1]
+    return [(single, _norms([g[i] for i in single], [w[i] for i in single], axes))] + [
+        (group, _row_norms(stack([g[i] for i in group]), stack([w[i] for i in group]), axes))
+        for group in groups
+        if len(group) > 1
+    ]
 
 
 def _norms(g: list[jax.Array], w: list[jax.Array], axes: Axes) -> jax.Array:

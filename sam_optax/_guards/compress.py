@@ -22,11 +22,12 @@ def check_same_kind(result: Tree, params: Tree) -> None:
         }
 
     got, expected = kinds(result), kinds(params)
+    structures = {jax.tree.structure(tree) for tree in (result, params)}
     if got != expected:
         path = next(path for path in expected | got if got.get(path) != expected.get(path))
         has, had = (each.get(path, "nothing") for each in (got, expected))
         problem = f"at {path} it gave {has} for {had}"
-    elif jax.tree.structure(result) != jax.tree.structure(params):
+    elif len(structures) > 1:
         problem = f"its containers differ from those of this {type(params).__name__}"
     else:
         return

@@ -67,7 +67,7 @@ def _keep_largest(w: jax.Array, n: int, m: int, axis: int) -> jax.Array:
 
     def is_kept(i: int) -> jax.Array:
         ahead = [x >= members[i] if j > i else x > members[i] for j, x in enumerate(members)]
-        return (sum(x.astype(jnp.int32) for x in ahead) < n).astype(jnp.uint32)
+        return jnp.uint32(sum(x.astype(jnp.int32) for x in ahead) < n)
 
     # A bit for each member. Without the barrier a CPU would rank a group again for each of them.
     bits = jax.lax.optimization_barrier(sum(is_kept(i) << i for i in range(m)))
