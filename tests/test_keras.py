@@ -86,7 +86,7 @@ def test_a_steered_radius_with_a_cheap_ascent_and_its_logs():
     grad_fns = problem.numpy_cheap_grad_fns(steps=3 * STEPS)
     wanted = reference.train(reference.sam(steered, ascent=steered), problem.W0, grad_fns)
     np.testing.assert_allclose(path, wanted, atol=3e-4)
-    assert logs["sam_radius"][-1] == pytest.approx(steered.rho, rel=0.01)
+    assert logs["sam_radius"][-1] == pytest.approx(steered.share * steered.rho, rel=0.01)
     assert steered.rho > 0.01
     assert {"loss", "val_loss", "sam_angle", "sam_gradients_per_step"} <= logs.keys()
 
