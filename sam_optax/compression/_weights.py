@@ -105,13 +105,15 @@ def _gpt_inputs(weights: list[Weight]) -> int | None:
     return None
 
 
+def _unwrapped(x: Any) -> Any:
+    """An NNX variable's array. One that holds several stays whole, so that no leaf is lost."""
+    arrays = jax.tree.leaves(x)
+    return arrays[0] if len(arrays) == 1 else x if arrays else None
+
+
 def weights_of(params: Tree, mask: Mask, stacked: Mask) -> list[Weight]:
     # A mask must see the same paths in `nnx.state(model)` as it did in training.
-    params = jax.tree.map(
-        lambda x: next(iter(jax.tree.leaves(x)), None) if is_variable(x) else x,
-        params,
-        is_leaf=is_variable,
-    )
+    params = jax.tree.map(_unwrapped, params, is_leaf=is_variable)
     if any(type(x).__module__.startswith("keras") for x in jax.tree.leaves(params)):
         raise TypeError("To compress a Keras model, call `SharpnessAware.compress(compressor)`.")
     chosen = flags_of_mask(weight_mask(params, stacked) if mask is None else mask, params, "mask")

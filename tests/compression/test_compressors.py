@@ -175,6 +175,13 @@ def test_a_mask_sees_an_nnx_state_as_it_saw_the_parameters_in_training():
     assert zeros_in(prune(0.5, mask=kernel)(state)["kernel"]) == 0.5
 
 
+def test_a_variable_of_several_arrays_shifts_no_other_leaf():
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    pair, kernel = (normal(4), normal(4, seed=1)), normal(4, 4)
+    result = prune(0.5)({"a": nnx.Param(pair), "kernel": nnx.Param(kernel)})
+    np.testing.assert_array_equal(flat(result), flat([pair, prune(0.5)(kernel)]))
+
+
 def test_a_mask_masks_the_gradient_and_rounding_passes_it():
     w, weights = normal(8, 4), normal(8, 4, seed=1)
     for pruner in (prune(0.5), prune_n_m()):
