@@ -3,7 +3,6 @@
 import csv
 import functools
 import io
-import json
 from collections.abc import Callable
 from dataclasses import astuple, fields
 from pathlib import Path
@@ -15,6 +14,7 @@ from tqdm import tqdm
 
 from benchmarks.accuracy.tasks import TASKS, Task, load
 from benchmarks.accuracy.training import Run, accuracy, loss, train
+from benchmarks.common.records import Records
 from benchmarks.common.saving import RESULTS, save
 from sam_optax import analysis
 
@@ -56,19 +56,8 @@ class Store:
 
     def record(self, name: str, run: Run, compute: Callable[[Run], Any]) -> Any:
         """Returns `compute(run)`, from a JSON file for `name` and the task if it is there."""
-        path = self.folder / f"{name}-{run.task}.json"
-        key = " ".join(map(str, astuple(run)[1:]))
-
-        def saved() -> dict[str, Any]:
-            return json.loads(path.read_bytes()) if path.exists() else {}
-
-        if key not in saved():
-            self.require_writable(str(run))
-            found = {key: compute(run)}
-            lines = (f"{json.dumps(k)}: {json.dumps(x)}" for k, x in (saved() | found).items())
-            save(path, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
-            tqdm.write(f"{run}: {found[key]}")
-        return saved()[key]
+        records = Records(self.folder / f"{name}-{run.task}.json", self.read_only)
+        return records.get(" ".join(map(str, astuple(run)[1:])), lambda: compute(run))
 
     def arrays(
         self, name: str, compute: Callable[[], dict[str, np.ndarray]]

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import optax
 
 import sam_optax
+from benchmarks.cifar.models import WideResNet
 from benchmarks.common.models import MLP, ViT
-from benchmarks.common.wide_resnet import WideResNet
 from benchmarks.speed import cheap_steps, steps
 from benchmarks.speed.steps import Tree
 
