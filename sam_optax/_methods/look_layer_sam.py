@@ -14,7 +14,7 @@ def look_layer_sam(
     rho: frame.Radius,
     *,
     k: int = 5,
-    alpha: frame.ScalarOrSchedule | None = 0.3,
+    alpha: frame.ScalarOrSchedule | None = None,
     max_ratio: frame.Scalar | None = None,
     g_v_dtype: Any = None,
     stacked: frame.Mask = None,
@@ -29,11 +29,12 @@ def look_layer_sam(
     The form of `ε̂` is that of public third-party code; it was not checked against the paper's text.
 
     Args:
-        rho: The scale of `ε̂`, a schedule, or `"auto"`. It is not a radius, so SAM's values do
-            not carry over.
+        rho: The scale of `ε̂`, a schedule, `"auto"` or `"held_out"`. It is not a radius, so SAM's
+            values do not carry over.
         k: The period of the second gradient, counted from `start_step`. 1 is `sam`.
-        alpha: The strength of reuse, or a schedule. 0 is SAM on every k-th step alone. `None` sets
-            it from the last true SAM step, by a rule that is this project's, not the paper's.
+        alpha: The strength of reuse. By default it follows the last true SAM step, by a rule that
+            is this project's. A number or a schedule gives the paper's algorithm, and 0 is SAM on
+            every k-th step alone.
         max_ratio: The cap on `‖w_l‖/‖g_l‖`, or `None` for no cap.
         g_v_dtype: The dtype in which real leaves of `g_v` are kept; by default each parameter's.
             `"bfloat16"` halves the state and has float32's range, which float16 has not.

@@ -42,7 +42,7 @@ def looksam(
     rho: frame.Radius = 0.05,
     *,
     k: int = 5,
-    alpha: frame.ScalarOrSchedule | None = 0.3,
+    alpha: frame.ScalarOrSchedule | None = None,
     g_v_dtype: Any = None,
     ascent: optax.GradientTransformation | None = None,
     **options: Unpack[frame.Options],
@@ -63,10 +63,11 @@ def looksam(
     which is another algorithm.
 
     Args:
-        rho: The radius, an Optax schedule of the step counted from 0, or `"auto"`.
+        rho: The radius, an Optax schedule of the step counted from 0, `"auto"` or `"held_out"`.
         k: The period of the second gradient, counted from `start_step`. 1 is `sam`.
-        alpha: The strength of reuse, or a schedule. 0 is SAM on every k-th step alone. `None` sets
-            it from the last true SAM step, by a rule that is this project's, not the paper's.
+        alpha: The strength of reuse. By default it follows the last true SAM step, by a rule that
+            is this project's. A number or a schedule gives the paper's algorithm, and 0 is SAM on
+            every k-th step alone.
         g_v_dtype: The dtype in which real leaves of `g_v` are kept; by default each parameter's.
             `"bfloat16"` halves the state and has float32's range, which float16 has not.
         ascent: The direction of `ε̂`, as in `perturbation`; by default `g/‖g‖`.
