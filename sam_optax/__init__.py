@@ -52,8 +52,8 @@ from sam_optax._training.subbatch import subbatch
 from sam_optax._training.value_and_grad import value_and_grad
 from sam_optax.frame._auto_radius import AutoRadius, SteeringState
 from sam_optax.frame._gradient_functions import GradWithAux
+from sam_optax.frame._held_out import report_losses
 from sam_optax.frame._metrics import MonitorState, metrics
-from sam_optax.frame._monitor import is_probe_step
 from sam_optax.frame._offset_method import eval_params
 from sam_optax.frame._state import SAMState
 
@@ -92,7 +92,6 @@ __all__ = [
     "friendly_sam",
     "gradient_norm_penalty",
     "gsam",
-    "is_probe_step",
     "layerwise_ascent",
     "local_params",
     "look_layer_sam",
@@ -103,6 +102,7 @@ __all__ = [
     "normalization_mask",
     "perturbation",
     "projected_ascent",
+    "report_losses",
     "sam",
     "sharpness_aware",
     "smoothed_ascent",

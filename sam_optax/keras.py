@@ -11,6 +11,7 @@ import optax
 from sam_optax._keras import CHOOSE_JAX
 from sam_optax._methods.sam import sam
 from sam_optax._numerics import Tree
+from sam_optax._training.subbatch import Fraction
 
 try:
     import keras
@@ -62,7 +63,7 @@ class SharpnessAware(keras.Model):
         model: keras.Model,
         method: optax.GradientTransformation,
         *,
-        ascent_fraction: float | None = None,
+        ascent_fraction: Fraction | None = None,
         **kwargs: Any,
     ) -> None:
         check_arguments("SharpnessAware", model, method, ascent_fraction)

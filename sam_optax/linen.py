@@ -74,10 +74,9 @@ class TrainState(train_state.TrainState):
         refresh: Any = None,
         param_axes: AxisName = None,
         ascent_grad_fn: Callable[[Tree], Tree] | None = None,
-        probe: Any = None,
         **kwargs: Any,
     ) -> Self:
-        """Takes one step of `tx`. The six keywords after `grads` go to its `update`, as in `sam`.
+        """Takes one step of `tx`. The five keywords after `grads` go to its `update`, as in `sam`.
 
         Args:
             grads: The gradient at `self.params`, or `None` to leave it to the method.
@@ -87,7 +86,6 @@ class TrainState(train_state.TrainState):
             refresh: Whether this step takes the second gradient.
             param_axes: The `shard_map` axes that split the parameters.
             ascent_grad_fn: A cheaper gradient from which to make the perturbation.
-            probe: Whether a monitored step with a cheap ascent takes the whole batch's gradient.
             **kwargs: Fields to replace, such as the first pass's `batch_stats`. A keyword that is
                 no field goes to `tx.update`, such as the `value` that `reduce_on_plateau` needs.
                 One that the optimiser does not use either is an error.
@@ -115,7 +113,6 @@ class TrainState(train_state.TrainState):
             "value_fn": value_fn,
             "refresh": refresh,
             "ascent_grad_fn": ascent_grad_fn,
-            "probe": probe,
             "param_axes": param_axes,
         }
         given = {name: x for name, x in given.items() if x is not None} | extra_args

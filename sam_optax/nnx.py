@@ -18,6 +18,7 @@ from sam_optax._training.keywords import accepted, check_keywords
 from sam_optax._training.microbatches import accumulated
 from sam_optax._training.nnx_objects import as_pure, changed_since, contents
 from sam_optax._training.plan import plan_step
+from sam_optax._training.subbatch import Fraction
 from sam_optax.frame._gradient_functions import Base
 from sam_optax.frame._offset_method import eval_params
 
@@ -37,7 +38,7 @@ def step(
     has_aux: bool = False,
     axis_name: AxisName = None,
     ascent_args: Callable[..., Any] | None = None,
-    ascent_fraction: float | None = None,
+    ascent_fraction: Fraction | None = None,
     microbatches: int | None = None,
     microbatch_weight: Callable[[Tree], Any] | None = None,
     **extra_args: Any,
@@ -62,7 +63,7 @@ def step(
         ascent_fraction: As in `sam_optax.step`: the share of the batch that `ε̂` is made from.
         microbatches: As in `sam_optax.step`: into how many parts to cut the batch.
         microbatch_weight: As in `sam_optax.step`: from a part to its weight.
-        **extra_args: Passed to `tx.update`, such as `refresh` or `probe`.
+        **extra_args: Passed to `tx.update`, such as `refresh`.
 
     Returns:
         What `loss_fn` returned, at the point that `sam_optax.step` describes.

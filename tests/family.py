@@ -90,9 +90,9 @@ _every_third = {"trees": 1, "extra_gradients": 3}
 METHODS = [
     Method("sam", s.sam, {}, r.sam),
     # `rho="auto"` without its warm-up, within which seven steps would hardly differ from SGD.
-    Method("auto", s.sam, {"rho": s.AutoRadius(warmup_steps=0)}, _steered),
-    Method("looksam", s.looksam, {"k": 3}, like(r.looksam, k=3), **_every_third),
-    Method("look_layer_sam", s.look_layer_sam, {"k": 3, "max_ratio": 3.0}, like(r.looksam, lambda: r.Layerwise(LAYERS, 3.0), k=3), **_every_third),
+    Method("auto", s.sam, {"rho": s.AutoRadius(0.6, warmup_steps=0)}, _steered),
+    Method("looksam", s.looksam, {"alpha": 0.3, "k": 3}, like(r.looksam, k=3), **_every_third),
+    Method("look_layer_sam", s.look_layer_sam, {"alpha": 0.3, "k": 3, "max_ratio": 3.0}, like(r.looksam, lambda: r.Layerwise(LAYERS, 3.0), k=3), **_every_third),
     Method("asam", s.asam, {}, like(r.sam, lambda: r.Adaptive(ADAPTED))),
     Method("gsam", s.gsam, {}, r.gsam),
     Method("vasso", s.vasso, {"theta": 0.4}, like(r.sam, lambda: r.Smoothed(0.4)), trees=1),
@@ -108,11 +108,11 @@ METHODS = [
 ]
 # Other settings, and combinations that have no name.
 COMBINATIONS = [
-    Method("looksam_calibrated", s.looksam, {"k": 4, "alpha": None}, like(r.looksam, k=4, alpha=None), trees=1, extra_gradients=2),
-    Method("late_looksam", s.looksam, {"k": 3, "start_step": 2}, like(r.looksam, k=3, start_step=2), trees=1, extra_gradients=2),
-    Method("looksam_adaptive", s.looksam, {"k": 3, "ascent": s.adaptive_ascent()}, like(r.looksam, lambda: r.Adaptive(ADAPTED), k=3), **_every_third),
-    Method("looksam_on", s.looksam, {"k": 3, "mask": s.normalization_mask}, like(r.looksam, k=3, mask=NORM_LAYER), **_every_third),
-    Method("looksam_smoothed", s.looksam, {"k": 3, "ascent": s.smoothed_ascent(0.4)}, like(r.looksam, lambda: r.Smoothed(0.4), k=3), trees=2, extra_gradients=3),
+    Method("looksam_calibrated", s.looksam, {"k": 4}, like(r.looksam, k=4, alpha=None), trees=1, extra_gradients=2),
+    Method("late_looksam", s.looksam, {"alpha": 0.3, "k": 3, "start_step": 2}, like(r.looksam, k=3, start_step=2), trees=1, extra_gradients=2),
+    Method("looksam_adaptive", s.looksam, {"alpha": 0.3, "k": 3, "ascent": s.adaptive_ascent()}, like(r.looksam, lambda: r.Adaptive(ADAPTED), k=3), **_every_third),
+    Method("looksam_on", s.looksam, {"alpha": 0.3, "k": 3, "mask": s.normalization_mask}, like(r.looksam, k=3, mask=NORM_LAYER), **_every_third),
+    Method("looksam_smoothed", s.looksam, {"alpha": 0.3, "k": 3, "ascent": s.smoothed_ascent(0.4)}, like(r.looksam, lambda: r.Smoothed(0.4), k=3), trees=2, extra_gradients=3),
     Method("gsam_max_norm", s.gsam, {"ascent": s.dual_norm_ascent(math.inf)}, like(r.gsam, lambda: r.Ascent(math.inf))),
     Method("sam_p3", s.sam, {"ascent": s.dual_norm_ascent(3)}, like(r.sam, lambda: r.Ascent(3))),
     Method("gsam_projected_box", s.gsam, {"ascent": s.projected_ascent(3, step_size=0.4, p=math.inf)}, like(r.gsam, lambda: r.Projected(3, 0.4, math.inf)), extra_gradients=21),

@@ -56,7 +56,8 @@ def adaptive_ascent(
 
         def times_t(view: Tree) -> Tree:
             return jax.tree.map(
-                lambda a, x: x if a is None else (jnp.abs(a) + eta) * x,
+                # An infinite entry, as in a mask kept among the weights, has no gradient to scale.
+                lambda a, x: x if a is None else jnp.where(jnp.isinf(a), 0, jnp.abs(a) + eta) * x,
                 adapted,
                 view,
                 is_leaf=is_none,

@@ -7,13 +7,14 @@ import optax
 
 from sam_optax._keras.state import _Arrays
 from sam_optax._keras.step import check_arguments, take_step
+from sam_optax._training.subbatch import Fraction
 
 
 def enable(
     model: keras.Model,
     method: optax.GradientTransformation,
     *,
-    ascent_fraction: float | None = None,
+    ascent_fraction: Fraction | None = None,
 ) -> None:
     """Makes `model.fit` and `model.train_on_batch` train with a SAM method, from now on.
 

@@ -14,7 +14,7 @@ from sam_optax._numerics.arithmetic import scale
 from sam_optax._numerics.dtypes import cast_like
 from sam_optax._training.evaluation import Loss, Outputs
 from sam_optax._training.plan import plan_step
-from sam_optax._training.subbatch import check_fraction
+from sam_optax._training.subbatch import Fraction, check_fraction
 from sam_optax.frame._metrics import MonitorState, metrics
 
 
@@ -42,7 +42,7 @@ def check_arguments(call: str, model: Any, method: Any, ascent_fraction: Any) ->
 
 def take_step(
     method: optax.GradientTransformation,
-    ascent_fraction: float | None,
+    ascent_fraction: Fraction | None,
     model: keras.Model,
     state: tuple,
     leaves: list,

@@ -29,7 +29,7 @@ def asam(
     radii are not these.
 
     Args:
-        rho: The radius, an Optax schedule of the step counted from 0, or `"auto"`.
+        rho: The radius, an Optax schedule of the step counted from 0, `"auto"` or `"held_out"`.
         eta: Keeps weights near zero perturbable.
         stacked: The leaves whose first axis counts layers, as after `nn.scan` or `nnx.vmap`, given
             like a `mask`. The result is that of the same layers kept apart.

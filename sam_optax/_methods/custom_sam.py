@@ -23,7 +23,7 @@ def custom_sam(
     Args:
         rule: Gets both gradients, averaged over `axis_name`, in float32 at least, with `None` in
             place of leaves that are not floating-point. It returns a tree like them.
-        rho: The radius, an Optax schedule of the step counted from 0, or `"auto"`.
+        rho: The radius, an Optax schedule of the step counted from 0, `"auto"` or `"held_out"`.
         ascent: The direction of `ε̂`, as in `perturbation`; by default `g/‖g‖`.
         **options: The options that all methods share.
 

@@ -28,7 +28,7 @@ def friendly_sam(
     before subtracting it, which gives the same direction at `sigma=1` only.
 
     Args:
-        rho: The radius, an Optax schedule of the step counted from 0, or `"auto"`.
+        rho: The radius, an Optax schedule of the step counted from 0, `"auto"` or `"held_out"`.
         sigma: How much of the running mean is taken away. 0 takes none.
         decay: The weight of the past in the running mean.
         ascent: What is applied to `d`; by default `d/‖d‖`.

@@ -23,7 +23,7 @@ def gradient_norm_penalty(
     Learning", ICML 2022. This follows the authors' code (zhaoyang-0204/gnp), where `rho` is `r`.
 
     Args:
-        rho: The radius, an Optax schedule of the step counted from 0, or `"auto"`.
+        rho: The radius, an Optax schedule of the step counted from 0, `"auto"` or `"held_out"`.
         alpha: The weight of `g_s`, or a schedule. 1 is `sam`, and 0 the base optimiser.
         ascent: The direction of `ε̂`, as in `perturbation`; by default `g/‖g‖`.
         **options: The options that all methods share.

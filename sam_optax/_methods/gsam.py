@@ -26,7 +26,7 @@ def gsam(
     and average `u` yourself.
 
     Args:
-        rho: The radius, an Optax schedule of the step counted from 0, or `"auto"`.
+        rho: The radius, an Optax schedule of the step counted from 0, `"auto"` or `"held_out"`.
         alpha: The weight of the gap's term, or a schedule. 0 is `sam`.
         ascent: The direction of `ε̂`, as in `perturbation`; by default `g/‖g‖`.
         **options: The options that all methods share.

@@ -27,7 +27,7 @@ def multistep_sam(
     Minimization", 2023, find that more steps rarely improve generalisation.
 
     Args:
-        rho: The radius, an Optax schedule of the step counted from 0, or `"auto"`.
+        rho: The radius, an Optax schedule of the step counted from 0, `"auto"` or `"held_out"`.
         steps: How many steps of ascent. With the default `step_size`, 1 is `sam`.
         step_size: The length of a step as a fraction of `rho`.
         **options: The options that all methods share.

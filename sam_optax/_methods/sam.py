@@ -32,8 +32,6 @@ def sam(
       random key that gave `grads`.
     - `ascent_grad_fn(params) -> grads`: a cheaper gradient from which to make `ε̂`, as on a
       `subbatch`. `grads` may be `None`, and is then taken from `grad_fn` on the steps that need it.
-    - `probe`: whether a monitored step with a cheap ascent takes the whole batch's `g`. `None`
-      leaves it to `is_probe_step`, and a Python bool leaves no branch.
     - `refresh`: whether this step takes the second gradient. `None` leaves it to the method's
       counter. A Python bool decides at trace time and leaves no branch in the program; a traced
       bool is your own rule. Either replaces the counter's rule whole, `start_step` included.
@@ -41,10 +39,11 @@ def sam(
       the parameters' types, which needs `check_vma` on. Pass `()` if each shard holds a whole
       model, as in an ensemble.
 
-    If either gradient is not finite, neither is `u`, and the state keeps its last good values.
+    If either gradient is not finite, neither is `u`, and the state keeps its last good values. A
+    steered radius is the exception: if it may be to blame, `u` stays finite and it starts afresh.
 
     Args:
-        rho: The radius, an Optax schedule of the step counted from 0, or `"auto"`.
+        rho: The radius, an Optax schedule of the step counted from 0, `"auto"` or `"held_out"`.
         ascent: The direction of `ε̂`, as in `perturbation`; by default `g/‖g‖`.
         **options: The options that all methods share.
 

@@ -23,7 +23,7 @@ def usam(
     training script also projects `ε̂` on the ball of radius `rho`, which this does not.
 
     Args:
-        rho: The step size of the ascent, a schedule, or `"auto"`.
+        rho: The step size of the ascent, a schedule, `"auto"` or `"held_out"`.
         **options: The options that all methods share.
 
     Returns:

@@ -27,7 +27,7 @@ def vasso(
     gradient, not at zero.
 
     Args:
-        rho: The radius, an Optax schedule of the step counted from 0, or `"auto"`.
+        rho: The radius, an Optax schedule of the step counted from 0, `"auto"` or `"held_out"`.
         theta: The weight of the newest gradient, above 0 and at most 1. 1 is no smoothing.
         ascent: What is applied to `d`; by default `d/‖d‖`.
         **options: The options that all methods share.

@@ -15,7 +15,7 @@ from sam_optax._guards.jaxprs import reached
 from sam_optax._numerics import Tree
 
 # An optimiser ignores the keywords that it does not know, and so would hide a misspelling of these.
-_KNOWN = {"ascent_fraction", "microbatches", "microbatch_weight", "axis_name", "refresh", "probe"}
+_KNOWN = {"ascent_fraction", "microbatches", "microbatch_weight", "axis_name", "refresh"}
 
 
 def accepted(tx: Any, keywords: dict[str, Any]) -> dict[str, Any]:

@@ -23,14 +23,17 @@ from sam_optax._training.evaluation import Loss, Outputs
 from sam_optax._training.keywords import accepted, is_used
 from sam_optax._training.microbatches import Weight, accumulated
 from sam_optax._training.subbatch import (
+    Fraction,
     arguments_for_ascent,
     check_fraction,
     count_examples,
+    count_of_part,
     count_shards,
     subbatch,
 )
 from sam_optax.frame._frozen import is_numeric
 from sam_optax.frame._gradient_functions import StepGradient
+from sam_optax.frame._metrics import MonitorState
 
 _LINE_SEARCHES = optax.ScaleByBacktrackingLinesearchState, optax.ScaleByZoomLinesearchState
 
@@ -55,7 +58,7 @@ def plan_step(
     args: tuple,
     keywords: dict[str, Any],
     *,
-    ascent_fraction: float | None = None,
+    ascent_fraction: Fraction | None = None,
     ascent_args: Callable[..., Any] | None = None,
     microbatches: int | None = None,
     microbatch_weight: Weight | None = None,
@@ -63,6 +66,10 @@ def plan_step(
     aux_is_from_w: bool = True,
 ) -> Plan:
     _check(args, ascent_fraction, ascent_args, microbatches, microbatch_weight)
+    if ascent_fraction == "auto":
+        passes = 2 if states_of_kind(state, MonitorState) else 1  # Measuring takes one more.
+        if passes * count_of_part(args[0], "auto") >= count_examples(args[0]):
+            ascent_fraction = None
     axes, w = bound_axes(axis_name), trained_weights(params)
 
     def gradient_on(args: tuple, parts: int | None) -> Callable[[Tree], tuple[Tree, Outputs]]:

@@ -75,8 +75,8 @@ def sharpness_aware(
     """
     if auto_settings(rho):
         raise TypeError(
-            '`sharpness_aware` cannot take `rho="auto"`, since it keeps no state. To find a number,'
-            " run a few hundred steps of `sam_optax.step` or `sam_optax.nnx.step` with"
+            '`sharpness_aware` cannot take `rho="auto"` or `"held_out"`, since it keeps no state.'
+            " To find a number, run a few hundred steps of `sam_optax.step` with"
             ' `optax.chain(sam_optax.sam("auto"), optimizer)`, and read'
             ' `sam_optax.metrics(opt_state)["radius"]`.'
         )

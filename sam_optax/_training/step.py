@@ -13,6 +13,7 @@ from sam_optax._training.chain import frozen_leaves, watching_chain
 from sam_optax._training.evaluation import Outputs, differentiated, loss_and_aux
 from sam_optax._training.keywords import check_keywords
 from sam_optax._training.plan import plan_step
+from sam_optax._training.subbatch import Fraction
 
 _USAGE = "step(tx, loss_fn, params, state, batch)"
 
@@ -24,7 +25,7 @@ def step(
     state: optax.OptState,
     *args: Any,
     has_aux: bool = False,
-    ascent_fraction: float | None = None,
+    ascent_fraction: Fraction | None = None,
     ascent_args: Callable[..., Any] | None = None,
     microbatches: int | None = None,
     microbatch_weight: Callable[[Tree], Any] | None = None,
@@ -37,7 +38,7 @@ def step(
     plain step, and ignores the keywords for the ascent.
 
     Args:
-        tx: The whole optimiser, such as `optax.chain(sam_optax.sam("auto"), optax.adamw(1e-3))`.
+        tx: The whole optimiser, such as `optax.chain(sam_optax.sam(0.05), optax.adamw(1e-3))`.
         loss_fn: Returns the scalar loss, or `(loss, aux)`.
         params: A tree of arrays. Those that are `frozen`, or not floating-point, stay as they are.
         state: The optimiser's state, at first `tx.init(params)`.
@@ -45,7 +46,7 @@ def step(
             statistics. Only the batch is ever cut.
         has_aux: Whether `loss_fn` returns `(loss, aux)`.
         ascent_fraction: For a cheap ascent: the share of the batch that `ε̂` is made from, as in
-            `subbatch`.
+            `subbatch`. `"auto"` chooses it, and takes the whole batch if a part would save nothing.
         ascent_args: The general form of that: from `args` to a tuple of those that `ε̂` is made
             with, such as `lambda batch, key: (shorter(batch), key)`.
         microbatches: Cuts the batch into this many parts, and accumulates their gradients in the
@@ -59,7 +60,7 @@ def step(
         axis_name: The data-parallel axis of `pmap`, `shard_map` or `vmap`; give the method the
             same. `loss_fn` is then the shard's own loss, and the gradients are averaged. The loss
             and aux that come back stay local, and the loss's `pmean` is the whole batch's.
-        **extra_args: Passed to `tx.update`, such as `refresh` or `probe`. An optimiser that wants
+        **extra_args: Passed to `tx.update`, such as `refresh`. An optimiser that wants
             `value`, `grad` or `value_fn` gets them without this.
 
     Returns:

@@ -1,7 +1,7 @@
 """A part of the batch, for a cheap ascent."""
 
 import math
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import jax
 import numpy as np
@@ -11,9 +11,13 @@ from sam_optax._guards.categories import SetupWarning, warn
 from sam_optax._numerics import Tree
 from sam_optax._numerics.tracing import is_traced
 
+Fraction: TypeAlias = float | Literal["auto"]
+
 
 def check_fraction(name: str, value: Any) -> None:
-    check_number(name, value, "1 / 16", "above 0 and at most 1", lambda x: 0 < x <= 1)
+    if isinstance(value, str) and value == "auto":
+        return
+    check_number(name, value, "1 / 16", 'above 0 and at most 1, or "auto"', lambda x: 0 < x <= 1)
     if is_traced(value):
         raise TypeError(f"`{name}` decides a shape, so it must be a Python number, not traced.")
 
@@ -32,7 +36,14 @@ def count_examples(batch: Tree) -> int:
     return max(lengths.values())
 
 
-def subbatch(batch: Tree, fraction: float) -> Tree:
+def count_of_part(batch: Tree, fraction: Fraction) -> int:
+    """How many examples `subbatch` takes: as many from each device."""
+    total, shards = count_examples(batch), count_shards(batch)
+    share = min(1, max(1 / 16, 8 / total)) if fraction == "auto" else float(fraction)
+    return shards * max(1, round(total * share / shards))
+
+
+def subbatch(batch: Tree, fraction: Fraction) -> Tree:
     """That share of the examples of every array in `batch`, and at least one.
 
     They are spread evenly along the leading axis, and are the same on every call, so shuffle the
@@ -41,7 +52,8 @@ def subbatch(batch: Tree, fraction: float) -> Tree:
 
     Args:
         batch: A tree of arrays of one length. Scalars, such as a `jax.random.key`, pass through.
-        fraction: A Python number above 0 and at most 1.
+        fraction: A Python number above 0 and at most 1. `"auto"` is a sixteenth, but eight examples
+            at least.
 
     Returns:
         A tree like `batch`.
@@ -55,9 +67,9 @@ def subbatch(batch: Tree, fraction: float) -> Tree:
         {'x': array([0, 4])}
     """
     check_fraction("fraction", fraction)
-    total, shards = count_examples(batch), count_shards(batch)
-    count = shards * max(1, round(total * float(fraction) / shards))
-    _warn_of_count(count, total, float(fraction), shards)
+    total, count = count_examples(batch), count_of_part(batch, fraction)
+    if fraction != "auto":
+        _warn_of_count(count, total, float(fraction), count_shards(batch))
     blocks = math.gcd(total, count)
     rows = np.arange(count // blocks) * total // count
 
@@ -75,7 +87,7 @@ def subbatch(batch: Tree, fraction: float) -> Tree:
 def _warn_of_count(count: int, total: int, fraction: float, shards: int) -> None:
     if count == 1 < total:
         why = "Its gradient is very noisy, and zero if the loss compares examples"
-        fix = f"Raise the fraction to about {min(1, 8 / total):.2g}"
+        fix = f'Raise the fraction to about {min(1, 8 / total):.2g}, or make it "auto"'
     elif count > 1.5 * fraction * total and shards > 1:
         why = f"It is rounded up to a multiple of the {shards} devices that may split the batch"
         fix = "Put all the examples on the leading axis, or cut them with `ascent_args=`"

@@ -8,7 +8,8 @@ To read it, start at `_update.py`, which is one update from top to bottom. `_met
 transformation of that, and wraps each option around it:
 
 - `_frozen.py`, `_through.py` and `_shards.py` wrap the functions that give the gradients;
-- `_monitor.py` wraps the update's branches, to measure them and to steer by `_auto_radius.py`.
+- `_monitor.py` wraps the update's branches, to measure them and to steer by `_auto_radius.py`,
+  towards an angle that `_held_out.py` may set.
 
 To add an option, declare it in `_options.py`, write it as a wrapper of either kind in a file of its
 own, and apply it under "The options" in `_method.py`. `momentum_sam` takes no second gradient, and

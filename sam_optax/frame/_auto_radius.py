@@ -1,4 +1,4 @@
-"""The rule by which `rho="auto"` steers the radius. It is this project's own."""
+"""The rule that steers the radius towards an angle. It is this project's own."""
 
 import dataclasses
 import math
@@ -12,7 +12,6 @@ from sam_optax._numerics.arithmetic import divide, keep_if
 
 _FIRST_DISTANCE, _LEAST_DISTANCE = 1e-4, 1e-6  # As shares of ‖w‖.
 _WIDEST_ANGLE = 1.2
-_BLIND_RADIUS = 0.05  # The default of `sam`.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,10 +27,10 @@ class AutoRadius:
 
     Example:
         >>> import sam_optax
-        >>> gentle = sam_optax.sam(rho=sam_optax.AutoRadius(angle=0.3))
+        >>> strong = sam_optax.sam(rho=sam_optax.AutoRadius(angle=0.6))
     """
 
-    angle: float = 0.6
+    angle: float = 0.15
     max_distance: float = 0.25
     warmup_steps: int = 128
 
@@ -44,13 +43,17 @@ class AutoRadius:
         check_integer("warmup_steps", self.warmup_steps, 128, least=0)
 
 
-Radius: TypeAlias = ScalarOrSchedule | Literal["auto"] | AutoRadius
+Radius: TypeAlias = ScalarOrSchedule | Literal["auto", "held_out"] | AutoRadius
 
 
 def auto_settings(rho: Any) -> AutoRadius | None:
     if rho is AutoRadius:
         raise TypeError('`rho=AutoRadius` lacks its brackets. Write `AutoRadius()` or `"auto"`.')
-    if isinstance(rho, str) and rho == "auto":
+    if isinstance(rho, str):
+        if rho not in ("auto", "held_out"):
+            raise TypeError(
+                f'`rho` must be a number, a schedule, "auto" or "held_out", but got {rho!r}.'
+            )
         return AutoRadius()
     return rho if isinstance(rho, AutoRadius) else None
 
@@ -58,8 +61,8 @@ def auto_settings(rho: Any) -> AutoRadius | None:
 def refuse_auto(rho: Any, who: str, why: str) -> None:
     if auto_settings(rho):
         raise TypeError(
-            f'{who} cannot take `rho="auto"`, since {why}. Give it a number, or use'
-            ' `optax.chain(sam_optax.sam(rho="auto"), optimizer)`.'
+            f'{who} cannot take `rho="auto"` or `"held_out"`, since {why}. Give it a number, or use'
+            " `optax.chain(sam_optax.sam(rho), optimizer)`."
         )
 
 
@@ -82,15 +85,16 @@ class SteeringState(NamedTuple):
 
 
 class Readings(NamedTuple):
-    """The norms of `g`, `g_s`, their difference, `w`, the ascent's gradient, the ascent and `ε̂`."""
+    """Norms. The first three are of two gradients on the same rows, and of their difference."""
 
     g: jax.Array
     g_s: jax.Array
     difference: jax.Array
-    weights: jax.Array
+    whole: jax.Array  # The whole batch's `g`, or its `g_s` if that is all there is.
     g_ascent: jax.Array
     direction: jax.Array
     epsilon: jax.Array
+    weights: jax.Array
 
     def angle(self) -> jax.Array:
         """From the triangle's three sides, in a form that keeps the digits of a small angle."""
@@ -103,13 +107,20 @@ def warmup(auto: AutoRadius, step: jax.Array, dtype: Any) -> jax.Array:
     return jnp.minimum((step.astype(dtype) + 1) / max(auto.warmup_steps, 1), 1)
 
 
-def steer(auto: AutoRadius, state: SteeringState, seen: Readings, step: jax.Array) -> SteeringState:
+def steer(
+    auto: AutoRadius,
+    angle: Any,
+    state: SteeringState,
+    seen: Readings,
+    is_too_far: jax.Array,
+    step: jax.Array,
+) -> SteeringState:
     """The state after one measurement. docs/guides/auto-radius.md gives the reasons."""
     share = warmup(auto, step, seen.g.dtype)
-    noise = jnp.clip(jnp.sqrt(divide(seen.g_ascent, seen.g)), 1, _WIDEST_ANGLE / auto.angle)
+    noise = jnp.clip(jnp.sqrt(divide(seen.g_ascent, seen.whole)), 1, _WIDEST_ANGLE / angle)
     growth = jnp.abs(jnp.log(jnp.maximum(divide(seen.g_s, seen.g), 1e-9)))
     # Round-off alone turns the gradient a little, so the target is never tiny.
-    load = (seen.angle() / noise + growth / 3) / (auto.angle * jnp.maximum(share, 0.25))
+    load = (seen.angle() / noise + growth / 3) / (angle * jnp.maximum(share, 0.25))
     elapsed = jnp.clip(step - state.last_probe, 1, 5).astype(load.dtype)
     load = jnp.where(state.has_range, jnp.maximum(load, 0.5), jnp.maximum(load, 0.01))
     factor = load ** (-0.1 * elapsed)
@@ -123,23 +134,6 @@ def steer(auto: AutoRadius, state: SteeringState, seen: Readings, step: jax.Arra
     new = state._replace(next_radius=radius, max_length=max_length, last_probe=step)
 
     is_sound = jnp.isfinite(jnp.stack(seen)).all() & (seen.g > 0) & (unit > 0)
-    # A bad batch spoils `g` too. If only `g_s` is not finite, the radius is to blame.
-    is_too_far = jnp.isfinite(seen.g) & ~jnp.isfinite(seen.g_s)
-    cut = halved(state)._replace(has_range=jnp.array(True))
-    return keep_if(is_sound, new, keep_if(is_too_far, cut, state))
-
-
-def halved(state: SteeringState) -> SteeringState:
-    return state._replace(next_radius=state.next_radius / 2, max_length=state.max_length / 2)
-
-
-def radius_and_limit(
-    auto: AutoRadius, state: SteeringState, step: jax.Array, probe: Any
-) -> tuple[jax.Array, jax.Array]:
-    """This step's `rho`, and its limit on `‖ε̂‖`. `probe` is the user's, with a cheap ascent."""
-    radius, limit = state.next_radius, state.max_length
-    if probe is not None:  # It may never be true, and this is still to be SAM.
-        is_blind = (radius == 0) & jnp.logical_not(probe)
-        radius, limit = (jnp.where(is_blind, _BLIND_RADIUS, x) for x in (radius, limit))
-    share = warmup(auto, step, radius.dtype)
-    return share * radius, share * limit
+    # From zero, the next step is a plain one, which shows a fault that is not the radius's.
+    afresh = state._replace(next_radius=jnp.zeros_like(radius), has_range=jnp.array(True))
+    return keep_if(is_too_far, afresh, keep_if(is_sound, new, state))

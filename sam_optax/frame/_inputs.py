@@ -62,7 +62,7 @@ def inputs_of(
 
     return Inputs(
         w=params,
-        at_w=lambda w=params: first or whole(w),
+        at_w=lambda: first or whole(params),
         at_perturbed=at_perturbed,
         for_ascent=cheap if functions.cheap else whole,
         is_cheap=functions.cheap is not None,

@@ -61,7 +61,7 @@ def method(
 
     Args:
         combine: `(g, g_s, memory, step) → (u, memory)`, for a step with a second gradient.
-        rho: The radius, an Optax schedule of the step counted from 0, or `"auto"`.
+        rho: The radius, an Optax schedule of the step counted from 0, `"auto"` or `"held_out"`.
         ascent: The direction of `ε̂`, as in `perturbation`; by default `g/‖g‖`.
         init: From the floating-point parameters to the first `memory`, a tree of arrays. The
             memory keeps those dtypes. By default there is none.
@@ -111,11 +111,13 @@ def method(
 
     def first_state(params: Tree) -> Any:
         w, ascent_state = floats(params), masked.init(params)
+        if is_monitored:
+            ascent_state = first_record(w, auto, bool(auto) and rho == "held_out", ascent_state)
         return make_state(
             state_type or (SAMState if init is None else MethodState),
             {} if init is None else init(w),
             radius=jnp.zeros((), scalar_dtype(w)),
-            ascent_state=first_record(w, auto, ascent_state) if is_monitored else ascent_state,
+            ascent_state=ascent_state,
             **{name: jnp.zeros((), jnp.int32) for name in ("step", "num_second_grads", "age")},
         )
 
@@ -133,14 +135,12 @@ def method(
         value_fn: Callable | None = None,
         ascent_grad_fn: GradFn | None = None,
         refresh: Any = None,
-        probe: Any = None,
         param_axes: AxisName = None,
         **extra_args: Any,
     ) -> tuple[Tree, Any]:
         # What was given.
         require_params(params, "A SAM method")
         check_flag("refresh", refresh)
-        check_flag("probe", probe)
         params = trained_weights(params)
         frozen = None if options["frozen"] is None else Frozen(options["frozen"], params)
         params = frozen.trained if frozen else params
@@ -164,13 +164,13 @@ def method(
         if axes.batch:
             check_local(floats(grads), axes.batch, "`grads`")
             functions = local_gradients(functions, axes.batch)
-            refresh, probe = agreed(refresh, axes.batch), agreed(probe, axes.batch)
+            refresh = agreed(refresh, axes.batch)
         if is_monitored:
             cost = 1.0
             if functions.cheap and refresh is not False:
                 cost = share_of_work(functions.cheap, functions.whole, params)
             is_unit = ascent is None and mask is None
-            wrappers.append(functools.partial(monitored, auto, probe, cost, is_unit))
+            wrappers.append(functools.partial(monitored, auto, cost, is_unit))
         if axes.are_typed:
             wrappers.append(typed_alike)
 

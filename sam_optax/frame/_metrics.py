@@ -7,20 +7,21 @@ import jax.numpy as jnp
 import optax
 
 from sam_optax._guards.known_states import method_states
-from sam_optax._params.views import is_variable
 from sam_optax.frame._auto_radius import SteeringState
+from sam_optax.frame._held_out import HeldOutState, without_variables
 
 
 class MonitorState(NamedTuple):
-    """The `ascent_state` of a method that has `monitor=True` or `rho="auto"`. See `metrics`.
+    """The `ascent_state` of a method that has `monitor=True` or a steered radius. See `metrics`.
 
     Attributes:
         last_angle: The angle between `g` and `g_s` at the last finite measurement.
         last_growth: `‖g_s‖/‖g‖` there.
         last_distance: `‖ε̂‖/‖w‖` there.
-        last_norm: `‖g‖` there.
+        last_norm: The norm of the whole batch's gradient there.
         mean_gradients: The mean cost of a step so far.
-        steering: A `SteeringState`, or `None` if `rho` is given.
+        steering: A `SteeringState` for `"auto"`, one with the reports around it for `"held_out"`,
+            or else `None`.
         inner_ascent_state: The ascent's own state.
     """
 
@@ -29,12 +30,12 @@ class MonitorState(NamedTuple):
     last_distance: jax.Array
     last_norm: jax.Array
     mean_gradients: jax.Array
-    steering: SteeringState | None
+    steering: SteeringState | HeldOutState | None
     inner_ascent_state: optax.OptState
 
 
 def metrics(opt_state: optax.OptState) -> dict[str, jax.Array]:
-    """Scalars for a logger, from a method with `monitor=True` or `rho="auto"`.
+    """Scalars for a logger, from a method with `monitor=True` or a steered radius.
 
     It works inside or outside `jit`, and costs nothing.
 
@@ -43,19 +44,23 @@ def metrics(opt_state: optax.OptState) -> dict[str, jax.Array]:
 
     Returns:
         A dict. The measured values are those of the last step that took both `g` and `g_s`.
-        `momentum_sam` never does, and has the first two keys only.
+        `momentum_sam` never does, and has the first two keys only. For a plain optimiser the dict
+        is empty, so that a baseline can share the loop.
 
         - `"radius"`: the `rho` of the last perturbation.
         - `"gradients_per_step"`: the mean so far. A cheap ascent counts by its share of the work.
         - `"unperturbed_steps"`: how many took no gradient at `w + ε̂`. For `sam`, those before
             `start_step`, and those whose cheap ascent had a gradient of zero or not finite.
-        - `"angle"`: between `g` and `g_s`, in radians.
-        - `"growth"`: `‖g_s‖/‖g‖`.
-        - `"relative_radius"`: `‖ε̂‖/‖w‖`, on the perturbed leaves.
-        - `"gradient_norm"`: `‖g‖`.
+        - `"angle"`: between `g` and `g_s`, in radians. If a cheap ascent has saved the whole
+            batch's `g`, both are those of the ascent's own rows.
+        - `"growth"`: `‖g_s‖/‖g‖`, likewise.
+        - `"relative_radius"`: `‖ε̂‖/‖w‖`, on the perturbed weights that had a gradient.
+        - `"gradient_norm"`: the whole batch's `‖g‖`, or its `‖g_s‖` if `g` was not taken.
+        - `"target_angle"` and `"reports"`: for `rho="held_out"`, the dial that the reports have
+            set, and how many have counted.
 
     Raises:
-        ValueError: If the state does not hold exactly one method, or that one measures nothing.
+        ValueError: If the state holds several methods, or one that measures nothing.
 
     Example:
         >>> import jax.numpy as jnp, sam_optax
@@ -65,18 +70,16 @@ def metrics(opt_state: optax.OptState) -> dict[str, jax.Array]:
         1.5
     """
     found = method_states(opt_state)
-    if len(found) != 1:
-        raise ValueError(
-            f"`opt_state` must hold one SAM method's state, but holds {len(found)}. Pass the whole"
-            " optimiser's state: in Flax, `state.opt_state` or `optimizer.opt_state`."
-        )
-    # NNX wraps each array in a variable.
-    state = jax.tree.map(lambda x: x[...], found[0], is_leaf=is_variable)
+    if not found:
+        return {}
+    if len(found) > 1:
+        raise ValueError(f"`opt_state` holds {len(found)} methods. Pass the part that holds one.")
+    state = without_variables(found[0])
     if hasattr(state, "way_back"):
         return {"radius": state.radius, "gradients_per_step": jnp.ones_like(state.radius)}
     if not isinstance(record := state.ascent_state, MonitorState):
         raise ValueError('The method measures nothing. Give it `monitor=True` or `rho="auto"`.')
-    return {
+    measures = {
         "radius": state.radius,
         "gradients_per_step": record.mean_gradients,
         "unperturbed_steps": state.step - state.num_second_grads,
@@ -85,3 +88,6 @@ def metrics(opt_state: optax.OptState) -> dict[str, jax.Array]:
         "relative_radius": record.last_distance,
         "gradient_norm": record.last_norm,
     }
+    if isinstance(held := record.steering, HeldOutState):
+        measures |= {"target_angle": held.target_angle, "reports": held.reports}
+    return measures

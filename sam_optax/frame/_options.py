@@ -30,7 +30,7 @@ class BasicOptions(TypedDict, total=False):
             gradient and `grad_fn`: each makes its own `ε̂` (m-sharpness), and `u` comes back
             averaged. Without it nothing is averaged, and `()` says that this is meant.
         monitor: Whether to measure what `metrics` reports, for a few scalars of state and two more
-            passes over the parameters. `rho="auto"` implies it.
+            passes over the parameters. A steered radius implies it.
     """
 
     mask: Mask

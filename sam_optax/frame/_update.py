@@ -45,7 +45,7 @@ class Inputs(NamedTuple):
     """The weights `w` and the gradients of one batch. Each function returns `(gradient, aux)`."""
 
     w: Tree
-    at_w: Callable[..., tuple[Tree, Any]]  # It may be given a copy of `w`.
+    at_w: Callable[[], tuple[Tree, Any]]
     at_perturbed: Callable[[Tree, Step], tuple[Tree, Any]]
     for_ascent: Callable[[Tree], tuple[Tree, Any]]
     is_cheap: bool  # Whether `for_ascent` is cheaper than the other two, and not the same.
@@ -60,6 +60,8 @@ class Info(NamedTuple):
 
     g: Tree
     g_s: Tree
+    g_ascent: Tree
+    moved: Tree  # w + ε̂
     climb: Climb
     is_perturbed: Any
     is_finite: jax.Array
@@ -102,7 +104,8 @@ def with_second_gradient(formula: Formula, inputs: Inputs, state: Any) -> Result
     state = state._replace(num_second_grads=count)
 
     # 3. The second gradient, at w + ε̂. A batch whose first gradient is not finite shows in it.
-    g_s, aux = inputs.at_perturbed(displace(w, epsilon), Step(state, param_axes))
+    moved = displace(w, epsilon)
+    g_s, aux = inputs.at_perturbed(moved, Step(state, param_axes))
     if not inputs.is_cheap:
         g_s = flag_unless(jnp.isfinite(climb.size), g_s)
 
@@ -122,16 +125,17 @@ def with_second_gradient(formula: Formula, inputs: Inputs, state: Any) -> Result
     shows_nan = formula.keeps_nan and not (inputs.is_cheap and formula.needs_g)
     u = select(result[0], g_s) if shows_nan else flag_unless(is_finite, select(result[0], g_s))
     shared = climb
-    if batch_axes and jax.tree.leaves(climb.state):
+    if inputs.ascent_axes and jax.tree.leaves(climb.state):
         # The ascent's state follows the mean gradient, so that every shard has the same.
-        mean = wide_mean(g_ascent, batch_axes) if inputs.is_cheap else g
+        mean = wide_mean(g_ascent, inputs.ascent_axes) if inputs.is_cheap else g
         shared = formula.climb(mean, *ascent_arguments)
     ascent_state = keep_if(is_finite & jnp.isfinite(shared.size), shared.state, state.ascent_state)
     state = with_memory(state, step.if_finite(result[1], memory_of(state)))
     state = state._replace(ascent_state=ascent_state)
     if step.age is not None:
         state = state._replace(age=step.if_finite(0, step.age))
-    return Result(merge(u, inputs.u_like), state, aux, Info(g, g_s, climb, is_perturbed, is_finite))
+    info = Info(g, g_s, g_ascent, moved, climb, is_perturbed, is_finite)
+    return Result(merge(u, inputs.u_like), state, aux, info)
 
 
 def without_second_gradient(formula: Formula, inputs: Inputs, state: Any) -> Result:

@@ -1,0 +1,92 @@
+"""`rho="held_out"`: the angle to steer to, from the losses that the loop reports."""
+
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from sam_optax._guards.arguments import Scalar
+from sam_optax._guards.known_states import states_of_kind
+from sam_optax._numerics.arithmetic import divide, keep_if
+from sam_optax._params.views import is_variable
+from sam_optax.frame._auto_radius import SteeringState
+
+State = TypeVar("State")
+
+
+class HeldOutState(NamedTuple):
+    """What `rho="held_out"` remembers, in the field `steering` of a `MonitorState`."""
+
+    radius_state: SteeringState
+    target_angle: jax.Array
+    reports: jax.Array
+    first_train: jax.Array
+    first_held_out: jax.Array
+
+
+def before_reports(steering: SteeringState, angle: float) -> HeldOutState:
+    dtype = steering.next_radius.dtype
+    zeros = (jnp.zeros((), dtype) for _ in range(2))
+    return HeldOutState(steering, jnp.asarray(angle, dtype), jnp.zeros((), jnp.int32), *zeros)
+
+
+@jax.jit
+def _after_report(state: HeldOutState, train: Scalar, held_out: Scalar) -> HeldOutState:
+    train, held_out = (jnp.asarray(x, state.target_angle.dtype) for x in (train, held_out))
+    first = keep_if(
+        state.reports == 0, (train, held_out), (state.first_train, state.first_held_out)
+    )
+    gap = 1 - divide(train, held_out) * divide(first[1], first[0])
+    new = HeldOutState(state.radius_state, jnp.clip(2 * gap, 0.01, 1), state.reports + 1, *first)
+    return keep_if(jnp.isfinite(train) & jnp.isfinite(held_out), new, state)
+
+
+def report_losses(state: State, train: Scalar, held_out: Scalar) -> State:
+    """Tells a method with `rho="held_out"` how the model does on data that it does not train on.
+
+    Call it wherever the loop evaluates, from every 50 steps to once an epoch. It is pure, and works
+    inside or outside `jit`. A report that is not finite is left out.
+
+    Args:
+        state: The optimiser's state, or anything that holds it, such as a `TrainState`. An
+            `nnx.Optimizer` is updated in place.
+        train: The mean loss on some training examples, computed just as `held_out` is. A few
+            hundred are enough; use the same ones each time.
+        held_out: The mean loss on examples that are never trained on.
+
+    Returns:
+        The new state. With a plain optimiser or another kind of radius, it is the old one.
+
+    Example:
+        >>> import jax.numpy as jnp, sam_optax
+        >>> state = sam_optax.sam("held_out").init(jnp.ones(2))
+        >>> state = sam_optax.report_losses(state, train=2.0, held_out=2.0)
+        >>> state = sam_optax.report_losses(state, train=0.5, held_out=2.5)  # It overfits.
+        >>> bool(sam_optax.metrics(state)["target_angle"] > 0.5)
+        True
+    """
+    for name, loss in ("train", train), ("held_out", held_out):
+        if not (isinstance(loss, int | float) or hasattr(loss, "dtype")) or np.shape(loss):
+            raise TypeError(
+                f"`{name}` must be one number, the mean loss over examples and devices, but got"
+                f" {loss!r}. Call `report_losses(state, train_loss, held_out_loss)`."
+            )
+    found = states_of_kind(state, HeldOutState)
+    for own in found:
+        if is_variable(own.reports):  # NNX keeps each array in a variable.
+            new = _after_report(without_variables(own), train, held_out)
+            jax.tree.map(lambda old, x: old.__setitem__(..., x), own, new, is_leaf=is_variable)
+    if not found or is_variable(found[0].reports):
+        return state
+
+    def is_own(x: Any) -> bool:
+        return isinstance(x, HeldOutState)
+
+    return jax.tree.map(
+        lambda x: _after_report(x, train, held_out) if is_own(x) else x, state, is_leaf=is_own
+    )
+
+
+def without_variables(state: State) -> State:
+    return jax.tree.map(lambda x: x[...], state, is_leaf=is_variable)
