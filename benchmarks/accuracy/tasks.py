@@ -109,14 +109,14 @@ def base_optimiser(
 @functools.cache
 def load(task: Task) -> data.Splits:
     """Returns the task's data on the device. Only training labels are ever noisy."""
-    splits = _splits(task.dataset, task.train_size)
+    splits = splits_of(task.dataset, task.train_size)
     train = splits.train.take(slice(task.train_size))
     if task.label_noise:
         train = data.with_label_noise(train, task.label_noise, splits.train.labels.max() + 1)
     return jax.device_put(splits._replace(train=train))
 
 
-def _splits(dataset: str, train_size: int) -> data.Splits:
+def splits_of(dataset: str, train_size: int) -> data.Splits:
     if dataset == "digits":
         return data.digits()
     if dataset == "characters":
@@ -136,15 +136,15 @@ def _splits(dataset: str, train_size: int) -> data.Splits:
     if dataset == "encoded":
         model = encoder.checkpoint()
         frozen = functools.partial(model.transform, model.layers(slice(-TOP_LAYERS)))
-        return _after(frozen, _splits("short-sentiment", train_size))
+        return outputs_of(frozen, splits_of("short-sentiment", train_size))
     if dataset == "feature-maps":
         large = data.fashion_mnist(train_size, 512, LARGE_IMAGE_SIDE, test_size=1024)
-        return _after(lambda grey: resnet.below_last_block(grey.repeat(3, axis=-1)), large)
+        return outputs_of(lambda grey: resnet.below_last_block(grey.repeat(3, axis=-1)), large)
     images = data.fashion_mnist(train_size, VALIDATION_SIZE, IMAGE_SIDE)
     return data.Splits(*map(data.lower_halves, images)) if dataset == "halves" else images
 
 
-def _after(frozen: Callable[[jax.Array], jax.Array], splits: data.Splits) -> data.Splits:
+def outputs_of(frozen: Callable[[jax.Array], jax.Array], splits: data.Splits) -> data.Splits:
     """Returns the outputs of the frozen lower layers, which then need not run on every step."""
     compact = jax.jit(lambda x: frozen(x).astype(jnp.float16))
     return data.Splits(
