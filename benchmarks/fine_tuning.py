@@ -1,4 +1,4 @@
-"""Fine-tunes pretrained networks with AdamW, SAM, LookSAM and the untuned call."""
+"""Fine-tunes pretrained networks with AdamW, SAM and LookSAM."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,10 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from benchmarks.accuracy import arms, report
-from benchmarks.accuracy.methods import untuned_call
 from benchmarks.accuracy.pretrained_tuning import RADII, result, tuned_base, tuned_sam, usual_base
 from benchmarks.accuracy.store import Store
-from benchmarks.accuracy.tasks import PRETRAINED, TASKS
+from benchmarks.accuracy.tasks import PRETRAINED
 from benchmarks.accuracy.training import Run
 from benchmarks.common.tables import markdown, mean_and_spread
 
@@ -29,8 +28,6 @@ def tuned(store: Store, task: str) -> dict[str, Run]:
         "AdamW, best epoch": tuned_base(store, task, stop_early=True),
         "SAM": sam,
         "LookSAM": replace(sam, method="looksam", k=5),
-        "Auto": replace(base, method="auto-sam"),
-        "Untuned call": replace(base, method=untuned_call(TASKS[task].batch_size)),
     }
 
 
@@ -51,15 +48,6 @@ def _trials(store: Store, task: str) -> dict[str, str]:
     return {"Learning rate": f"{base.learning_rate:g}"} | {k: f"{x:.1f}" for k, x in found.items()}
 
 
-def _with_nothing_tuned(store: Store, task: str) -> dict[str, str]:
-    methods = "base", "auto-sam", untuned_call(TASKS[task].batch_size)
-    cells = {"Learning rate": f"{TASKS[task].learning_rate:g}"}
-    for name, method in zip(("AdamW", "Auto", "Untuned call"), methods, strict=True):
-        accuracy, log_loss = (on_test(store, arms.untuned(task, method), x[1]) for x in SCORES[:2])
-        cells[name] = f"{mean_and_spread(accuracy)} ({log_loss.mean():.2f})"
-    return cells
-
-
 def tables(store: Store, tasks: Sequence[str]) -> str:
     """Returns the test scores, and the trials of each radius."""
     runs = {task: tuned(store, task) for task in tasks}
@@ -69,9 +57,6 @@ def tables(store: Store, tasks: Sequence[str]) -> str:
             for task, row in runs.items()
         }
         for title, score, digits in SCORES
-    }
-    made["Accuracy (%) and log loss at a rate that was not tuned"] = {
-        task: _with_nothing_tuned(store, task) for task in tasks if TASKS[task].label_noise
     }
     made["Accuracy on validation data at each radius (%)"] = {x: _trials(store, x) for x in tasks}
     return "\n\n".join(f"### {title}\n\n{_by_task(cells)}" for title, cells in made.items())

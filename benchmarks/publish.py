@@ -9,7 +9,6 @@ from matplotlib.figure import Figure
 from benchmarks import (
     ablations,
     accelerator,
-    auto_radius,
     calibration,
     compile_time,
     compressing,
@@ -18,18 +17,18 @@ from benchmarks import (
     fine_tuning,
     hessian,
     minima,
-    monitoring,
-    pretrained_sharpness,
 )
 from benchmarks.accuracy import comparison
 from benchmarks.accuracy.store import PUBLISHED, Store
 from benchmarks.accuracy.tasks import CLASSIFIERS, PRETRAINED
+from benchmarks.cifar import table as cifar
 from benchmarks.decay import tables as decay
 from benchmarks.decay.arms import MODELS as SIZES
 from benchmarks.forecasting import tables as forecasting
 from benchmarks.forecasting.arms import TASKS as FORECASTS
 from benchmarks.gpu import count_tables, time_tables
 from benchmarks.speed import speed_tables, step_time
+from benchmarks.steering import tables as steering
 
 DOCS = Path(__file__).parent.parent / "docs"
 
@@ -43,15 +42,13 @@ def pages() -> dict[Path, str]:
             "accelerators": time_tables.sections(accelerator.PUBLISHED),
             **count_tables.published(),
         },
-        "results/hessian.md": {
-            "hessian": hessian.table(json.loads(hessian.PUBLISHED.read_text())),
-            "encoder": pretrained_sharpness.table(store),
-        },
+        "results/hessian.md": {"hessian": hessian.table(json.loads(hessian.PUBLISHED.read_text()))},
         "results/accuracy.md": {
             "summary": comparison.summary(store, tasks),
             "family": family.tables(store, family.FAMILY_TASKS),
         },
-        "results/auto-radius.md": {"auto": auto_radius.tables(store, auto_radius.ALL_TASKS)},
+        "results/cifar.md": cifar.tables(),
+        "results/auto-radius.md": steering.tables(),
         "results/forecasting.md": {"forecasting": forecasting.table(store, FORECASTS)},
         "results/fine-tuning.md": {"fine-tuning": fine_tuning.tables(store, [*PRETRAINED])},
         "results/language-models.md": {"decay": decay.table(store, [*SIZES])},
@@ -70,12 +67,9 @@ def figures() -> dict[Path, Figure]:
     store = Store(PUBLISHED, read_only=True)
     drawn = {
         "accuracy-cost": comparison.figure(store, list(CLASSIFIERS)),
-        "untuned": auto_radius.figure(store),
         "forecasting": forecasting.figure(store),
         "forgetting": decay.figure(store),
         "compression": compressing.figure(store),
-        "pretrained": pretrained_sharpness.figure(store),
-        "metrics": monitoring.figure(store),
         "paper-minima": minima.surfaces_figure(store, minima.MINIMA_TASKS[0]),
         "paper-spectra": minima.spectra_figure(store, minima.MINIMA_TASKS[0]),
         "paper-drift": drift.figure(store, drift.DRIFT_TASKS[0]),

@@ -45,10 +45,7 @@ class Outcome(NamedTuple):
 
     def gradients(self) -> float:
         """Returns the minibatch gradients of a run. Finding its best epoch takes all of them."""
-        steps, method = self.run.steps, METHODS[self.run.method]
-        if method.ascent_fraction:
-            return steps * (1 + method.ascent_fraction) + sum(map(self.run.probes, range(steps)))
-        return steps + method.extra_gradients * self.refreshes()
+        return self.run.steps + METHODS[self.run.method].extra_gradients * self.refreshes()
 
 
 def untuned(task: str, method: str = "base") -> Run:
@@ -58,16 +55,6 @@ def untuned(task: str, method: str = "base") -> Run:
 
 def tune(store: Store, task: str, arm: Arm) -> Run:
     """Returns the arm's run with the best validation accuracy."""
-    return _tune(store, task, arm)[0]
-
-
-def tuning_gradients(store: Store, task: str, arm: Arm) -> float:
-    """Returns the gradients of all the runs that `tune` tries."""
-    return sum(Outcome(run, []).gradients() for run in _tune(store, task, arm)[1])
-
-
-def _tune(store: Store, task: str, arm: Arm) -> tuple[Run, set[Run]]:
-    tried = set()
     run = untuned(task, arm.method)
     run = replace(
         run, epochs=arm.length * run.epochs, k=arm.k, stop_early=arm.stop_early, seed=TUNING_SEED
@@ -82,12 +69,11 @@ def _tune(store: Store, task: str, arm: Arm) -> tuple[Run, set[Run]]:
         )
 
     def score(value: float) -> float:
-        tried.add(trial(value))
         return store.measure(trial(value)).validation
 
     start = arm.scale * getattr(TASKS[task], arm.tunes)
     limit = run.epochs if arm.tunes == "epochs" else math.inf
-    return trial(max((search(score, share * start, limit) for share in STARTS), key=score)), tried
+    return trial(max((search(score, share * start, limit) for share in STARTS), key=score))
 
 
 def search(score: Callable[[float], float], start: float, limit: float = math.inf) -> float:

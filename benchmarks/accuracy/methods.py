@@ -42,7 +42,6 @@ class Method:
     weights: Callable[[Any, Any], Any] = lambda state, params: params
     extra_gradients: int = 1
     start: float = 0.0
-    ascent_fraction: float | None = None
 
 
 def _first(build: Callable[[Settings], optax.GradientTransformation], **fields: Any) -> Method:
@@ -85,30 +84,13 @@ def _gradually(prune: Callable[[Settings], Any]) -> Method:
     )
 
 
-def untuned_call(batch_size: int) -> str:
-    """Names the method whose ascent is on a sixteenth of the batch, but on 8 examples at least."""
-    return f"auto-sam-1/{min(16, batch_size // 8)}"
-
-
 METHODS = {
     "base": Method(extra_gradients=0),
     "sam": _first(lambda s: sam_optax.sam(s.rho, frozen=s.frozen)),
-    "monitored-sam": _first(lambda s: sam_optax.sam(s.rho, monitor=True)),
-    "auto-sam": _first(lambda s: sam_optax.sam("auto", frozen=s.frozen)),
-    **{
-        f"auto-sam-1/{n}": _first(
-            lambda s: sam_optax.sam("auto", frozen=s.frozen), ascent_fraction=1 / n
-        )
-        for n in (4, 8, 16)
-    },
-    "auto-sam-1/16-at-once": _first(
-        lambda s: sam_optax.sam(sam_optax.AutoRadius(warmup_steps=0)), ascent_fraction=1 / 16
-    ),
-    "auto-looksam": _first(lambda s: sam_optax.looksam("auto", k=s.k)),
     "periodic-sam": _looksam(alpha=0.0),
     "looksam": _looksam(alpha=None),
     "looksam-0.3": _looksam(alpha=0.3),
-    "look-layer-sam": _first(lambda s: sam_optax.look_layer_sam(s.rho, k=s.k)),
+    "look-layer-sam": _first(lambda s: sam_optax.look_layer_sam(s.rho, k=s.k, alpha=0.3)),
     "asam": _first(lambda s: sam_optax.asam(s.rho)),
     "gsam": _first(lambda s: sam_optax.gsam(s.rho)),
     "vasso": _first(lambda s: sam_optax.vasso(s.rho)),

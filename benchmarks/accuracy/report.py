@@ -14,13 +14,14 @@ def main(
     build: Callable[[Store, Sequence[str]], str],
     tasks: Sequence[str],
     choices: Iterable[str] = TASKS,
+    results: Path = PUBLISHED,
 ) -> None:
     """Prints `build(store, tasks)`, training whatever the results folder lacks."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument(
         "--results",
         type=Path,
-        default=PUBLISHED,
+        default=results,
         help="folder to resume from and save to; name a new one to train everything afresh "
         "(default: the published results)",
     )

@@ -12,7 +12,7 @@ import optax
 from jax.typing import ArrayLike
 
 from benchmarks.common import data, encoder, resnet, reviews
-from benchmarks.common.models import CNN, MLP, LanguageModel, ViT
+from benchmarks.common.models import CNN, MLP, ViT
 
 VALIDATION_SIZE = 3000
 IMAGE_SIDE = 15
@@ -62,13 +62,6 @@ CLASSIFIERS = {
     **_clean_and_noisy("vit", Task(_VIT, 1024, 64, 40, adam=True, learning_rate=3e-3), 0.1),
     **_clean_and_noisy("digits", Task(MLP((128, 128)), 1024, 64, 60, dataset="digits"), 0.2),
 }
-_LANGUAGE_MODEL = LanguageModel(len(reviews.ALPHABET) + 1)
-_FINE_TUNING = Task(encoder.SentenceClassifier(), 512, 32, 6, "sentiment", 0.2, True, 1e-4)
-SMALL_TASKS = {
-    **CLASSIFIERS,
-    "regression": Task(MLP((256, 256), classes=105), 512, 64, 100, "halves", 0, True, 1e-3),
-    "language": Task(_LANGUAGE_MODEL, 1024, 32, 20, "characters", 0, True, 3e-3),
-}
 _MINI_LM = encoder.SentenceClassifier(head_scale=0.02)
 _TOP = Task(_MINI_LM.clone(top=TOP_LAYERS), 992, 32, 13, "encoded", 0, True, 3e-4, is_costly=True)
 _LORA = replace(_TOP, model=_TOP.model.clone(rank=8), learning_rate=3e-3, lora=True)
@@ -79,17 +72,11 @@ PRETRAINED = {
     **_clean_and_noisy("resnet", _RESNET, 0.05),
 }
 TASKS = {
-    **SMALL_TASKS,
+    **CLASSIFIERS,
     **PRETRAINED,
-    # All six layers: briefly, for compression; and until they memorise, for pictures of the loss.
+    # All six layers, briefly, for compression.
     "minilm-clean": Task(_MINI_LM, 512, 32, 4, "short-sentiment", 0, True, 1e-4, is_costly=True),
-    "encoder": replace(_FINE_TUNING, is_costly=True),
 }
-# The rule of `rho="auto"` may be tried on these while it is changed. All others judge it.
-DEVELOPMENT_TASKS = (
-    *("mlp-clean", "mlp-noisy", "vit-clean", "vit-noisy", "digits-noisy", "regression", "language"),
-    *("encoder-noisy", "ETTh1-96", "ETTh2-96"),
-)
 
 
 def base_optimiser(
@@ -122,9 +109,6 @@ def splits_of(dataset: str, train_size: int) -> data.Splits:
     if dataset == "characters":
         texts = reviews.sentences(train_size, 1000, 3000)
         return data.Splits(*(reviews.next_characters(part, CHARACTERS) for part in texts))
-    if dataset == "sentiment":
-        texts, embed = reviews.sentences(train_size, 512, 1024), encoder.checkpoint().embed
-        return data.Splits(*(data.Examples(embed(x), y) for x, y in texts))
     if dataset == "short-sentiment":
         model = encoder.checkpoint()
         texts = reviews.sentences(

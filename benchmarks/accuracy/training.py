@@ -38,10 +38,6 @@ class Run:
         """Says whether `step` takes the method's extra gradients."""
         return step % self.k == 0 and step >= int(METHODS[self.method].start * self.steps)
 
-    def probes(self, step: int) -> bool:
-        """Says whether a method with a cheap ascent also takes the whole batch's `g` on `step`."""
-        return bool(METHODS[self.method].ascent_fraction) and sam_optax.is_probe_step(step)
-
 
 class Recipe(NamedTuple):
     """The part of a run that decides which program is compiled."""
@@ -75,10 +71,10 @@ class Trainer:
         params = _initial_params(task.model, run.seed, self._examples.inputs[:1])
         self.carry = params, _initial_state(self._recipe, params, self._settings)
 
-    def step(self, index: np.ndarray, refresh: bool, probe: bool = False) -> None:
+    def step(self, index: np.ndarray, refresh: bool) -> None:
         """Takes one step on the training examples at `index`."""
         self.carry = _step(
-            self._recipe, refresh, probe, self.carry, self._settings, self._examples, index
+            self._recipe, refresh, self.carry, self._settings, self._examples, index
         )
 
     def weights(self) -> Any:
@@ -100,7 +96,7 @@ def epochs(run: Run) -> Iterator[Trainer]:
     trainer = Trainer(run)
     # A Python loop with a static refresh: on CPU, convolutions are slow inside scan and cond.
     for step, index in enumerate(batches(run)):
-        trainer.step(index, run.refreshes(step), run.probes(step))
+        trainer.step(index, run.refreshes(step))
         if (step + 1) % TASKS[run.task].steps_per_epoch == 0:
             yield trainer
 
@@ -118,11 +114,8 @@ def train(run: Run) -> tuple[Any, int]:
 
 
 def loss(model: nn.Module, params: Any, batch: Examples) -> jax.Array:
-    """Returns the mean cross-entropy, or the mean squared error if the labels are real numbers."""
-    outputs = model.apply(params, batch.inputs)
-    if _is_regression(batch):
-        return optax.squared_error(outputs, batch.labels).mean()
-    return optax.softmax_cross_entropy_with_integer_labels(outputs, batch.labels).mean()
+    logits = model.apply(params, batch.inputs)
+    return optax.softmax_cross_entropy_with_integer_labels(logits, batch.labels).mean()
 
 
 def predict(task: Task, params: Any, examples: Examples) -> np.ndarray:
@@ -132,15 +125,8 @@ def predict(task: Task, params: Any, examples: Examples) -> np.ndarray:
 
 
 def accuracy(task: Task, params: Any, examples: Examples) -> float:
-    """Returns the percentage of labels predicted; in a regression, of the variance explained."""
-    outputs, labels = predict(task, params, examples), np.asarray(examples.labels)
-    if _is_regression(examples):
-        return 100 * float(1 - np.mean((outputs - labels) ** 2) / labels.var(axis=0).mean())
-    return 100 * float(np.mean(outputs.argmax(axis=-1) == labels))
-
-
-def _is_regression(examples: Examples) -> bool:
-    return examples.labels.dtype.kind == "f"
+    """Returns the percentage of labels predicted."""
+    return 100 * float(np.mean(predict(task, params, examples).argmax(axis=-1) == examples.labels))
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -158,11 +144,10 @@ def _initial_state(recipe: Recipe, params: Any, settings: Settings) -> optax.Opt
     return recipe.optimiser(settings).init(params)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=3)
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=2)
 def _step(
     recipe: Recipe,
     refresh: bool,
-    probe: bool,
     carry: tuple[Any, optax.OptState],
     settings: Settings,
     examples: Examples,
@@ -175,7 +160,4 @@ def _step(
         gradient = method.gradient(model_loss, params, batch, settings)
         updates, state = tx.update(gradient, state, params)
         return optax.apply_updates(params, updates), state
-    keywords: dict[str, Any] = {"refresh": refresh}
-    if method.ascent_fraction:
-        keywords |= {"ascent_fraction": method.ascent_fraction, "probe": probe}
-    return sam_optax.step(tx, model_loss, params, state, batch, **keywords)[:2]
+    return sam_optax.step(tx, model_loss, params, state, batch, refresh=refresh)[:2]

@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from benchmarks.cifar.train import SMALL_TRAIN_SIZE, Images, Settings
+
 URL = "https://www.cs.toronto.edu/~kriz/cifar-100-binary.tar.gz"
 MD5 = "03b5dce01913d631647c71ecec9e9cb8"
 CACHE = Path.home() / ".cache" / "sam_optax" / "cifar-100-binary"
 FILES = "train.bin", "test.bin"
 RECORD = 2 + 3 * 32 * 32  # A coarse label, a fine label, and the red, green and blue planes.
-
-Images = tuple[np.ndarray, np.ndarray]  # Bytes of shape (count, 32, 32, 3), and their labels.
 
 
 class Splits(NamedTuple):
@@ -24,21 +24,23 @@ class Splits(NamedTuple):
     test: Images
 
 
-def load(folder: Path | None, train_size: int | None, validate: bool) -> Splits:
+def load(folder: Path | None, settings: Settings, train_size: int | None = None) -> Splits:
     """The first `train_size` images train, and up to 5,000 of the others validate.
 
-    With `validate`, a fiftieth at least is kept from training. With no `folder`, it downloads.
+    The recommended call keeps a fiftieth at least from training. With no `folder`, it downloads.
     """
     folder = folder or download(CACHE)
     (images, labels), test = (read(folder / name) for name in FILES)
-    size = len(labels) if train_size is None else train_size
-    if not 0 < size <= len(labels):
-        raise ValueError(f"The training size is {size}, but {folder} has {len(labels)} images.")
-    if validate:
-        size = min(size, len(labels) - max(1, len(labels) // 50))
-    return Splits(
-        (images[:size], labels[:size]), (images[size:][-5000:], labels[size:][-5000:]), test
-    )
+    count = len(labels)
+    size = train_size or (min(SMALL_TRAIN_SIZE, count) if settings.model == "small" else count)
+    if size > count:
+        raise ValueError(f"--train-size is {size}, but {folder / FILES[0]} has {count} images.")
+    if settings.method == "recommended":
+        size = min(size, count - max(1, count // 50))
+    if size < settings.batch_size:
+        raise ValueError(f"{size} training images are less than a batch. Lower --batch-size.")
+    validation = images[size:][-5000:], labels[size:][-5000:]
+    return Splits((images[:size], labels[:size]), validation, test)
 
 
 def read(path: Path) -> Images:

@@ -25,7 +25,7 @@ MODELS = {
     "wrn-28-10": functools.partial(WideResNet, 28, 10),
 }
 RADII = {"sam": 0.2, "looksam": 0.2, "momentum_sam": 3.0, "asam": 1.0}
-METHODS = ("sgd", *RADII, "recommended")
+METHODS = ("sgd", *RADII, "recommended", "auto")
 LOOK_PERIOD = 5
 
 Images = tuple[Any, Any]  # Bytes of shape (count, height, width, 3), and their labels.
@@ -46,8 +46,8 @@ class Settings:
     seed: int = 0
 
 
-SMALL = Settings("small", epochs=30, batch_size=128)  # Sized for a CPU, on this many images:
-SMALL_TRAIN_SIZE = 5000
+SMALL = Settings("small", epochs=80, batch_size=128)  # Sized for a CPU, on this many images:
+SMALL_TRAIN_SIZE = 2048
 
 
 class TrainState(sam_optax.linen.TrainState):  # SAM: in place of Flax's own.
@@ -66,6 +66,7 @@ def optimizer(settings: Settings, steps_per_epoch: int) -> optax.GradientTransfo
         "momentum_sam": sam_optax.momentum_sam(sgd, rho),
         "asam": optax.chain(sam_optax.asam(rho), sgd),
         "recommended": optax.chain(sam_optax.sam("held_out"), sgd),
+        "auto": optax.chain(sam_optax.sam("auto"), sgd),
     }[settings.method]
 
 
@@ -73,7 +74,7 @@ def step_options(method: str, step: int) -> dict[str, Any]:  # SAM
     """With a static `refresh`, LookSAM is two programs, and neither has a branch."""
     if method == "looksam":
         return {"refresh": step % LOOK_PERIOD == 0}
-    return {"ascent_fraction": "auto"} if method == "recommended" else {}
+    return {"ascent_fraction": "auto"} if method in ("recommended", "auto") else {}
 
 
 def on_devices(*axes: str) -> NamedSharding:
@@ -142,11 +143,8 @@ def train(
     for epoch in epochs:
         for step, batch in enumerate(batches(data, settings, epoch), epoch * steps_per_epoch):
             state, loss = train_step(state, batch, **step_options(settings.method, step))
-        if settings.method == "recommended":  # SAM
-            losses = (
-                cross_entropy(predict(state, x[:500]), y[:500]) for x, y in (data, validation)
-            )
-            state = sam_optax.report_losses(state, *losses)
+        if settings.method == "recommended" and is_report_due(epoch, steps_per_epoch):  # SAM
+            state = sam_optax.report_losses(state, loss_on(state, data), loss_on(state, validation))
         epochs.set_postfix(loss=float(loss))
         if path and epoch + 1 < settings.epochs:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -166,6 +164,16 @@ def _logits(state: TrainState, images: jax.Array) -> jax.Array:
 
 def predict(state: TrainState, images: Any) -> np.ndarray:
     return np.concatenate([_logits(state, images[i : i + 500]) for i in range(0, len(images), 500)])
+
+
+def loss_on(state: TrainState, examples: Images) -> jax.Array:
+    """On the first 500, with no augmentation."""
+    return cross_entropy(predict(state, examples[0][:500]), examples[1][:500])
+
+
+def is_report_due(epoch: int, steps_per_epoch: int) -> bool:
+    """After every epoch, or about every 50 steps if the epochs are shorter."""
+    return epoch % max(1, 50 // steps_per_epoch) == 0
 
 
 @jax.jit

@@ -38,7 +38,6 @@ ARMS: dict[str, dict[str, Any]] = {
     "Longer, quantisation-aware": {"epochs": 2 * DECAY, "method": "quantisation-aware"},
     **{f"SAM, {rho}": {"method": "sam", "rho": rho} for rho in (0.1, 0.2, 0.5)},
     "LookSAM, 0.2": {"method": "looksam", "rho": 0.2},
-    "Untuned call": {"method": "untuned"},
     "CrAM, 0.05": {"method": "cram", "rho": 0.05},
     "Functional-SAM, 0.2": {"method": "functional", "rho": 0.2},
 }

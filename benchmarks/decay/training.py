@@ -18,7 +18,6 @@ SAM_METHODS: dict[str, Callable[[Any], optax.GradientTransformation]] = {
     "sam": sam_optax.sam,
     "functional": sam_optax.sam,
     "looksam": lambda rho: sam_optax.looksam(rho, k=5, alpha=None),
-    "untuned": lambda _: sam_optax.sam("auto"),
     "cram": lambda rho: sam_optax.cram(quantize(4), rho),
 }
 
@@ -75,8 +74,7 @@ def _train(
         tx = optax.chain(first, adamw(phase.first_rate * (1 - done) + phase.last_rate * done))
         if method == "functional":
             return _functional_step(model, tx, carry, batches[t])
-        fraction = 8 / BATCH_SIZE if method == "untuned" else None
-        return sam_optax.step(tx, loss, *carry, batches[t], ascent_fraction=fraction)[:2]
+        return sam_optax.step(tx, loss, *carry, batches[t])[:2]
 
     params, state = carry
     carry = params, (first.init(params), state)

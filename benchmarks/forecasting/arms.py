@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from benchmarks.accuracy.arms import SEEDS
-from benchmarks.accuracy.methods import untuned_call
 from benchmarks.accuracy.store import TUNING_SEED, Store
 from benchmarks.accuracy.training import Run
 from benchmarks.forecasting import series, training
@@ -20,14 +19,12 @@ FIXED: dict[str, dict[str, Any]] = {
     "Adam, 0.001": {},
     "SAM": {"method": "sam", "rho": RHO},
     "LookSAM": {"method": "looksam", "rho": RHO, "k": 5},
-    "Auto": {"method": "auto-sam"},
-    "Untuned call": {"method": untuned_call(training.BATCH_SIZE)},
 }
 TUNED: dict[str, list[dict[str, Any]]] = {
     "Adam, tuned": [{"learning_rate": rate} for rate in RATES],
     "Linear": [{"learning_rate": rate} for rate in RATES],
 }
-ARMS = ["Adam, 0.001", "Adam, tuned", "Linear", "SAM", "LookSAM", "Auto", "Untuned call"]
+ARMS = ["Adam, 0.001", "Adam, tuned", "Linear", "SAM", "LookSAM"]
 
 
 def result(store: Store, run: Run, attends: bool = True) -> dict[str, Any]:

@@ -14,8 +14,6 @@ PICTURED = {
     "Adam, tuned": ("Adam, its rate tuned", "C1", "v"),
     "Linear": ("A linear model", "0.55", "^"),
     "SAM": ("SAM at the authors' radius", "C2", "D"),
-    "Auto": ('sam("auto"), nothing tuned', "C0", "o"),
-    "Untuned call": ("The same with a cheap ascent", "C9", "o"),
 }
 
 

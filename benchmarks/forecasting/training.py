@@ -79,8 +79,7 @@ def _epoch(
 
     def step(carry: Any, starts: jax.Array) -> Any:
         windows = jax.vmap(lambda start: _window(model, hours, start))(starts)
-        fraction = method.ascent_fraction
-        return sam_optax.step(tx, model_loss, *carry, windows, ascent_fraction=fraction)[:2], None
+        return sam_optax.step(tx, model_loss, *carry, windows)[:2], None
 
     return jax.lax.scan(step, carry, starts)[0]
 

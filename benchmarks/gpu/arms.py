@@ -44,12 +44,6 @@ def _looksam(title: str, **keywords: Any) -> Arm:
     return Arm(title, ours, Step(plain.init_with_tree, partial(plain.looksam, **keywords)))
 
 
-def _untuned(title: str, probe: bool) -> Arm:
-    tx = optax.chain(sam_optax.sam("auto"), plain.OPTIMIZER)
-    ours = _ours(tx, ascent_fraction=1 / plain.STRIDE, probe=probe)
-    return Arm(title, ours, Step(plain.init_untuned, partial(plain.untuned, probe=probe)))
-
-
 ARMS = {
     BASE: Arm("AdamW", Step(plain.init_base, plain.base)),
     "sam": Arm(
@@ -65,6 +59,9 @@ ARMS = {
         _ours(sam_optax.momentum_sam(plain.OPTIMIZER, plain.RHO, decay=plain.DECAY)),
         Step(plain.init_with_tree, plain.momentum_sam),
     ),
-    "untuned": _untuned("The untuned call, no probe", probe=False),
-    "probe": _untuned("The untuned call, a probe", probe=True),
+    "recommended": Arm(
+        "The recommended call",
+        _ours(optax.chain(sam_optax.sam("held_out"), plain.OPTIMIZER), ascent_fraction="auto"),
+        Step(plain.init_steered, plain.steered),
+    ),
 }

@@ -29,7 +29,7 @@ _PERIODS = {
     "`sam`": ["sam"],
     f"LookSAM-{PERIOD}": ["refresh", *["reuse"] * (PERIOD - 1)],
     "`momentum_sam`": ["momentum"],
-    "The untuned call": ["probe", *["untuned"] * 16],
+    "The recommended call": ["recommended"],
 }
 
 

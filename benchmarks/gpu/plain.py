@@ -77,22 +77,20 @@ def momentum_sam(loss: Loss, params: Tree, state: Tree, batch: Tree) -> tuple[Tr
     return tree.add_scale(w, -RHO / size, m), state
 
 
-def init_untuned(params: Tree) -> Tree:
+def init_steered(params: Tree) -> Tree:
     return jnp.array(RHO), OPTIMIZER.init(params)
 
 
-def untuned(loss: Loss, params: Tree, state: Tree, batch: Tree, probe: bool) -> tuple[Tree, Tree]:
-    """It takes every norm that `rho="auto"` steers by. The arithmetic on them is simpler."""
+def steered(loss: Loss, params: Tree, state: Tree, batch: Tree) -> tuple[Tree, Tree]:
+    """It takes every norm that the radius is steered by. The arithmetic on them is simpler."""
     rho, inner = state
-    g_ascent = jax.grad(loss)(params, batch[::STRIDE])
-    g_s = _second_gradient(loss, params, batch, g_ascent, rho)
-    if probe:
-        # One pass after the other, so that only one's activations are held.
-        g = jax.grad(loss)(jax.lax.optimization_barrier((params, g_s))[0], batch)
-        first, second, gap = map(tree.norm, (g, g_s, tree.sub(g_s, g)))
-        angle = jnp.arccos((first**2 + second**2 - gap**2) / (2 * first * second))
-        load = angle / (ANGLE * jnp.sqrt(tree.norm(g_ascent) / first))
-        rho = jnp.minimum(rho / jnp.sqrt(load), tree.norm(params) / 4)
-    else:
-        rho = jnp.where(jnp.isfinite(tree.norm(g_s)), rho, rho / 2)
-    return _descend(params, g_s, rho, inner)
+    part = batch[:: min(STRIDE, len(batch) // 8)]
+    g = jax.grad(loss)(params, part)
+    moved = tree.add_scale(params, rho / tree.norm(g), g)
+    turned, g_s = jax.grad(loss)(moved, part), jax.grad(loss)(moved, batch)
+    first, second, gap, whole = map(tree.norm, (g, turned, tree.sub(turned, g), g_s))
+    angle = jnp.arccos((first**2 + second**2 - gap**2) / (2 * first * second))
+    load = angle / (ANGLE * jnp.sqrt(first / whole))
+    weights = tree.norm(jax.tree.map(lambda g, w: jnp.where(g == 0, 0, w), g, params))
+    u = tree.where(jnp.isfinite(whole), g_s, tree.zeros_like(g_s))
+    return _descend(params, u, jnp.minimum(rho / load**0.1, weights / 4), inner)

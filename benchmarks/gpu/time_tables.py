@@ -15,8 +15,7 @@ GPU_TARGETS = {
     "sam": 2.02,
     "looksam, counter": 1.23,
     "looksam, static": 1.23,
-    "auto, 1/16, counter": 1.2,
-    "auto, 1/16, static": 1.2,
+    "recommended call": 1.25,
 }
 
 

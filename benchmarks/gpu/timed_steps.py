@@ -16,7 +16,7 @@ from benchmarks.common.models import MLP, ViT
 from benchmarks.speed import cheap_steps, steps
 from benchmarks.speed.steps import Tree
 
-ARMS = ("base", "contrib, opaque", "sam", "looksam, counter", "looksam, static")
+ARMS = ("base", "contrib, opaque", "sam", "looksam, counter", "looksam, static", cheap_steps.RECOMMENDED)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,7 +90,8 @@ def compile_arms(workload: Workload) -> dict[str, steps.Arm]:
         carry = params, statistics, recipe.tx.init(params)
         return steps.Arm(step, carry, batch, recipe.refreshes, recipe.steps)
 
-    recipes = {name: steps.core_recipes()[name] for name in ARMS} | cheap_steps.untuned_recipes()
+    known = steps.core_recipes() | cheap_steps.recipes()
+    recipes = {name: known[name] for name in ARMS}
     print(f"Compiling {workload.title}", flush=True)
     # XLA compiles outside Python's lock, and the accelerator would stand idle meanwhile.
     with ThreadPoolExecutor(os.cpu_count()) as pool:

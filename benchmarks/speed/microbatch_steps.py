@@ -8,7 +8,7 @@ from benchmarks.speed import cheap_steps
 from benchmarks.speed.steps import Arm, Loss, Tree
 
 PARTS = 16
-METHODS = ("base", "sam", cheap_steps.UNTUNED)
+METHODS = ("base", "sam", cheap_steps.RECOMMENDED)
 
 
 def arms(loss: Loss, params: Tree, batch: Tree) -> dict[str, Arm]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from benchmarks.common import timing
 from benchmarks.common.tables import markdown
-from benchmarks.speed import cheap_steps, microbatch_steps, steps
+from benchmarks.speed import microbatch_steps, steps
 
 Results = Mapping[str, Any]
 MODELS = {"mlp": "MLP", "cnn": "CNN", "vit": "ViT"}
@@ -137,7 +137,7 @@ def tables(results: Results) -> dict[str, str]:
     if models := sections(*(f"{model}-auto" for model in TITLES)):
         made["auto-time"] = _by_model(models, list(next(iter(models.values()))), _core_cell)
     if models := sections(*(f"{model}-step" for model in MODELS)):
-        made["step-by-hand"] = _by_model(models, ["sam", cheap_steps.UNTUNED], _step_cell)
+        made["step-by-hand"] = _by_model(models, ["sam"], _step_cell)
     if models := sections(*(f"{model}-microbatches" for model in MODELS)):
         made["microbatches"] = _microbatches(models)
     if models := sections(*(f"{model}-cram" for model in MODELS)):

@@ -76,7 +76,7 @@ def cheap_arms(model: Any, batch_size: int) -> dict[str, Arm]:
 
 
 def step_arms(model: Any) -> dict[str, Arm]:
-    return compile_arms(model, cheap_steps.recipes_both_ways())
+    return compile_arms(model, cheap_steps.sam_both_ways())
 
 
 def microbatch_arms(model: Any) -> dict[str, Arm]:

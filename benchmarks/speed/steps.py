@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -82,7 +82,7 @@ class Recipe:
     """An optimiser, and how its training step is taken.
 
     Attributes:
-        refreshes: The `refresh` of each call in one period; with a cheap ascent, the `probe`.
+        refreshes: The `refresh` of each call in one period.
         steps: How many steps those calls make.
         by_hand: Whether to call `tx.update`, as Optax's SAM needs, and not `sam_optax.step`.
     """
@@ -90,7 +90,7 @@ class Recipe:
     tx: optax.GradientTransformation
     refreshes: Sequence[bool | None] = ()
     steps: int = PERIOD
-    ascent_fraction: float | None = None
+    ascent_fraction: Literal["auto"] | None = None
     microbatches: int | None = None
     by_hand: bool = False
 
@@ -111,17 +111,13 @@ class Recipe:
         return Arm(functools.partial(self.step, loss), carry, batch, self.refreshes, self.steps)
 
     def _switch(self, refresh: bool | None) -> dict[str, Any]:
-        return {} if refresh is None else {"probe" if self.ascent_fraction else "refresh": refresh}
+        return {} if refresh is None else {"refresh": refresh}
 
     def _step_by_hand(self, loss: Loss, carry: Tree, batch: Tree, refresh: bool | None) -> Tree:
         (params, state), keywords = carry, self._switch(refresh)
         # `optax.contrib.sam` passes its `grad_fn` an index too.
         grad_fn = jax.grad(lambda p, *_: loss(p, batch))
-        if self.ascent_fraction:
-            small = sam_optax.subbatch(batch, self.ascent_fraction)
-            keywords["ascent_grad_fn"] = jax.grad(lambda p: loss(p, small))
-        grads = None if self.ascent_fraction else grad_fn(params)
-        updates, state = self.tx.update(grads, state, params, grad_fn=grad_fn, **keywords)
+        updates, state = self.tx.update(grad_fn(params), state, params, grad_fn=grad_fn, **keywords)
         return optax.apply_updates(params, updates), state
 
 

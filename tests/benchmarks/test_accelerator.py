@@ -24,10 +24,10 @@ def test_full_size_models_have_their_published_sizes(name, millions):
 
 def test_verdict_names_a_miss_and_is_given_on_a_gpu_only():
     ratios = {"base": 1, "sam": 2.0, "looksam, counter": 1.3, "looksam, static": 1.2}
-    ratios |= {"auto, 1/16, counter": 1.21, "auto, 1/16, static": 1.19}
+    ratios |= {"recommended call": 1.26}
     part = {"arms": {name: {"step_seconds": [ratio] * 3} for name, ratio in ratios.items()}}
     lines = time_tables.verdict(part, "gpu", False).splitlines()
-    assert [line.split()[-1] for line in lines] == ["met", "MISSED", "met", "MISSED", "met"]
+    assert [line.split()[-1] for line in lines] == ["met", "MISSED", "met", "MISSED"]
     assert time_tables.verdict(part, "cpu", True).startswith("No verdict")
 
 
