@@ -7,9 +7,11 @@ from typing import Any, NamedTuple
 from benchmarks.cifar.runs import TUNING_SEED
 from benchmarks.cifar.train import SMALL, Settings
 
-# Rates and weight decays, in steps of four from the published pair.
-GRID = [(0.5, 5e-4), (0.5, 2e-3), (0.125, 2e-3), (0.125, 8e-3), (0.03, 8e-3)]
-RADII = {"sam": (0.1, 0.2, 0.4), "momentum_sam": (0.3, 1.0, 3.0), "asam": (0.5, 1.0, 2.0)}
+# Rates and weight decays, from the published pair on.
+GRID = [(0.5, 5e-4), (0.5, 2e-3), (0.03, 8e-3), *((0.125, x) for x in (2e-3, 4e-3, 8e-3, 1.6e-2))]
+# Weight decays and radii. Both regularise, so more of one goes with less of the other.
+SAM_GRID = [(2e-3, 0.1), (2e-3, 0.4), (4e-3, 0.2), (8e-3, 0.1)]
+RADII = {"momentum_sam": (0.3, 1.0, 3.0), "asam": (0.5, 1.0)}
 DEFAULT_RADIUS = 0.05
 
 Result = Callable[[Settings], dict[str, Any]]
@@ -24,7 +26,7 @@ class Arm(NamedTuple):
 
 
 def small_arms(result: Result) -> Iterator[Arm]:
-    """Tunes each arm when it is asked for. Every method takes the rate and decay of tuned SGD."""
+    """Tunes each arm when it is asked for. Every method takes the rate of tuned SGD."""
 
     def best(title: str, trials: Iterable[Settings], averaged: bool = False) -> Arm:
         accuracies = {
@@ -36,14 +38,15 @@ def small_arms(result: Result) -> Iterator[Arm]:
         return max(accuracies, key=accuracies.__getitem__)
 
     def at_each_radius(method: str) -> list[Settings]:
-        return [replace(sgd, method=method, rho=rho) for rho in RADII[method]]
+        return [replace(sam.settings, method=method, rho=rho) for rho in RADII[method]]
 
     grid = [replace(SMALL, method="sgd", rate=rate, weight_decay=decay) for rate, decay in GRID]
     yield (tuned := best("SGD, tuned", grid))
     sgd = tuned.settings
-    yield (sam := best("SAM", at_each_radius("sam")))
+    sam_grid = [replace(sgd, method="sam", weight_decay=x, rho=rho) for x, rho in SAM_GRID]
+    yield (sam := best("SAM", sam_grid))
     yield best("SGD, averaged", grid, averaged=True)
-    yield best("SAM, averaged", at_each_radius("sam"), averaged=True)
+    yield best("SAM, averaged", sam_grid, averaged=True)
     longer = replace(sgd, epochs=2 * sgd.epochs)
     decays = sgd.weight_decay, sgd.weight_decay / 2
     yield best("SGD, twice the epochs", [replace(longer, weight_decay=x) for x in decays])

@@ -45,10 +45,8 @@ def saved_arms(records: Records) -> list[Arm]:
 
 def _chosen(arm: Arm) -> str:
     x = arm.settings
-    if x.method == "sgd":
-        parts = [f"rate {x.rate:g}", f"decay {x.weight_decay:g}"]
-    else:
-        parts = [f"`rho={x.rho or RADII[x.method]:g}`"] if x.method in RADII else []
+    parts = [f"rate {x.rate:g}", f"decay {x.weight_decay:g}"]
+    parts += [f"`rho={x.rho or RADII[x.method]:g}`"] if x.method in RADII else []
     parts += [f"`alpha={x.alpha}`"] * (x.method == "looksam")
     return ", ".join(parts + [f"average {arm.weights}"] * (arm.weights != "last"))
 
