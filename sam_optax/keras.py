@@ -1,7 +1,6 @@
 """SAM for Keras 3 on the JAX backend: `fit` trains with any two-gradient method."""
 
 import contextlib
-import functools
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -22,10 +21,11 @@ except ModuleNotFoundError as error:
         name=error.name,
     ) from error
 
+from sam_optax._keras.fit import Fitting
 from sam_optax._keras.in_place import enable
 from sam_optax._keras.layers import compress_in_place
 from sam_optax._keras.state import _Arrays
-from sam_optax._keras.step import check_arguments, take_step
+from sam_optax._keras.step import check_arguments
 from sam_optax._keras.tasks import act_as_task, is_task
 
 __all__ = ["SharpnessAware", "enable"]
@@ -43,8 +43,7 @@ class SharpnessAware(keras.Model):
         model: A Keras model that overrides none of Keras's steps, nor `compute_loss`.
         method: A method that takes a second gradient, with no optimiser chained to it. If it is
             monitored, each of its `metrics` is in the logs of `fit`, with "sam_" before its name.
-        ascent_fraction: For a cheap ascent: the share of each batch that `ε̂` is made from. The
-            logged loss and metrics then come from the whole batch's pass at `w + ε̂`.
+        ascent_fraction: For a cheap ascent, as in `enable`.
         **kwargs: Passed to `keras.Model`, such as `name`.
 
     Example:
@@ -76,9 +75,9 @@ class SharpnessAware(keras.Model):
         # Keras would cast the inputs to this model's dtype before `model` saw them.
         super().__init__(**{"autocast": False, "dtype": model.dtype_policy, **kwargs})
         self.model, self.ascent_fraction = model, ascent_fraction
-        self._take_step = functools.partial(take_step, method)
         self._saved_paths: list[str] | None = None  # Only `from_config` sets it.
         self.method_state = _Arrays(self, method.init)
+        self._fitting = Fitting(method, self.method_state)
         if names := getattr(model, "output_names", None):  # Losses and metrics go by these.
             self.output_names = names
         if is_task(model):
@@ -207,7 +206,17 @@ class SharpnessAware(keras.Model):
         if self.train_function is None or force:
             self.method_state.prepare()
             self.test_function = self.predict_function = None  # These take the state too.
-        super().make_train_function(force)
+            super().make_train_function(force)
+            self.train_function = self._fitting.watched(self, self.train_function)
+
+    def fit(self, *args: Any, **kwargs: Any) -> Any:
+        """Keras's `fit`. With `rho="held_out"` it reports the losses, as after `enable`.
+
+        Args:
+            *args: As in `keras.Model.fit`.
+            **kwargs: Likewise.
+        """
+        return self._fitting.fit(self, super().fit, args, kwargs)
 
     def train_step(self, state: tuple, data: Any) -> tuple[dict, tuple]:
         """One step of the method and the optimiser. `fit` calls it.
@@ -224,7 +233,7 @@ class SharpnessAware(keras.Model):
         index = {id(variable): i for i, variable in enumerate(self.non_trainable_variables)}
         places = [index[id(leaf)] for leaf in self.method_state.leaves]
         leaves = [state[1][place] for place in places]
-        logs, state, leaves = self._take_step(self.ascent_fraction, self, state, leaves, data)
+        logs, state, leaves = self._fitting.step(self, self.ascent_fraction, state, leaves, data)
         for place, x in zip(places, leaves, strict=True):
             state[1][place] = x
         return logs, state

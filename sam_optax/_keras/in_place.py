@@ -1,12 +1,14 @@
 """Trains the user's own model with a method, and leaves its class and its variables as they are."""
 
+import functools
 from typing import Any
 
 import keras
 import optax
 
+from sam_optax._keras.fit import Fitting
 from sam_optax._keras.state import _Arrays
-from sam_optax._keras.step import check_arguments, take_step
+from sam_optax._keras.step import check_arguments
 from sam_optax._training.subbatch import Fraction
 
 
@@ -22,13 +24,16 @@ def enable(
     is the same in each, and BatchNorm's statistics move once. The model gains no weights. Its
     checkpoints also hold the method's state, and still load with Keras alone.
 
+    With `rho="held_out"`, `fit` needs validation data. After each validation it reports that loss,
+    and the same loss on a few hundred examples that it has trained on.
+
     Args:
         model: The Keras model or KerasHub task that you fit. It has no `train_step` of its own.
         method: A method that takes a second gradient, with no optimiser chained to it. If it is
             monitored, each of its `metrics` is in the logs of `fit`, with "sam_" before its name.
             Its state starts afresh when the trainable weights change, and at each `enable`.
-        ascent_fraction: For a cheap ascent: the share of each batch that `ε̂` is made from. The
-            logged loss and metrics then come from the whole batch's pass at `w + ε̂`.
+        ascent_fraction: For a cheap ascent: the share of each batch that `ε̂` is made from, or
+            `"auto"`. The logged training loss and metrics then come from the pass at `w + ε̂`.
 
     Example:
         >>> import keras, numpy as np, sam_optax
@@ -47,9 +52,14 @@ def enable(
             " replace it. Unset KERAS_NNX_ENABLED, or train with `sam_optax.nnx.step`."
         )
     arrays, own = _Arrays(model, method.init), type(model)
+    fitting = Fitting(method, arrays)
+
+    @functools.wraps(own.fit.__get__(model))
+    def fit(*args: Any, **kwargs: Any) -> Any:
+        return fitting.fit(model, functools.partial(own.fit, model), args, kwargs)
 
     def train_step(state: tuple, data: Any) -> tuple[dict, tuple]:
-        logs, state, leaves = take_step(method, ascent_fraction, model, *_unpack(state), data)
+        logs, state, leaves = fitting.step(model, ascent_fraction, *_unpack(state), data)
         return logs, _pack(state, leaves)
 
     def make_train_function(force: bool = False) -> None:
@@ -57,13 +67,12 @@ def enable(
             return
         arrays.prepare()
         own.make_train_function(model, force)
-        steps = model.train_function
+        steps = fitting.watched(model, model.train_function)
 
         def train_function(state: tuple, iterator: Any) -> tuple[dict, tuple]:
             logs, state = steps(_pack(state, [leaf.value for leaf in arrays.leaves]), iterator)
             state, leaves = _unpack(state)
-            for leaf, x in zip(arrays.leaves, leaves, strict=True):
-                leaf.assign(x)
+            arrays.write(leaves)
             return logs, state
 
         model.train_function = train_function
@@ -86,6 +95,7 @@ def enable(
     # every attribute. Only `OrbaxCheckpoint` goes by the state tree instead.
     vars(model).update(
         sam_optax=arrays,
+        fit=fit,
         train_step=train_step,
         train_function=None,
         make_train_function=make_train_function,

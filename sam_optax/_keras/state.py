@@ -46,7 +46,14 @@ class _Arrays(keras.layers.Layer):
                     name=f"state_{number}",
                 )
                 self.leaves.append(leaf)
-        self._made_for = tuple(names)
+        self._made_for, self._structure = tuple(names), jax.tree.structure(state)
+
+    def read(self) -> optax.OptState:
+        return jax.tree.unflatten(self._structure, [leaf.value for leaf in self.leaves])
+
+    def write(self, state: optax.OptState) -> None:
+        for leaf, x in zip(self.leaves, jax.tree.leaves(state), strict=True):
+            leaf.assign(x)
 
     def restore(self, saved: list) -> None:
         """Like Keras's optimisers, it lets the weights load even if its own state does not fit."""
@@ -60,8 +67,7 @@ class _Arrays(keras.layers.Layer):
                 " other trainable weights. To resume, set both up as they were before you load.",
             )
             return
-        for leaf, x in zip(self.leaves, saved, strict=True):
-            leaf.assign(x)
+        self.write(saved)
 
     def load_own_variables(self, store: Any) -> None:
         self.restore([store[str(number)] for number in range(len(store.keys()))])

@@ -32,7 +32,7 @@ def check_arguments(call: str, model: Any, method: Any, ascent_fraction: Any) ->
     if description is None or description.optimizer or description.axis_name:
         raise TypeError(
             "`method` must be one two-gradient method with no `axis_name`, such as"
-            ' `sam_optax.sam(rho="auto")`. The optimiser, with any clipping, goes to `compile`.'
+            ' `sam_optax.sam("held_out")`. The optimiser, with any clipping, goes to `compile`.'
         )
     if description.frozen is not None:
         raise TypeError("Keras freezes layers itself. Use `layer.trainable = False`, not `frozen`.")
@@ -97,19 +97,22 @@ def take_step(
     )
     logs, metrics_state = _log(model, metrics_state, loss, batch, y_pred)
     if isinstance(method_state.ascent_state, MonitorState):
-        logs |= {f"sam_{name}": x for name, x in metrics(method_state).items()}
+        logs |= {"sam_optax": metrics(method_state)}
     state = trainable, list(non_trainable), optimizer_state, metrics_state
     return logs, state, jax.tree.leaves(method_state)
+
+
+def count_rows(x: Any) -> int:
+    # To `jax.tree`, a sparse array's leaves would be its non-zero entries.
+    return next(part.shape[0] for part in keras.tree.flatten(x) if part is not None)
 
 
 def _log(
     model: keras.Model, values: list, loss: jax.Array, batch: tuple, y_pred: Any
 ) -> tuple[dict, list]:
     x, y, sample_weight = batch
-    # To `jax.tree`, a sparse array's leaves would be its non-zero entries.
-    examples = next(part.shape[0] for part in keras.tree.flatten(x) if part is not None)
     with keras.StatelessScope(list(zip(model.metrics_variables, values, strict=True))) as scope:
         tracker = keras.Model.metrics.fget(model)[0]  # Keras's, even if `metrics` is overridden.
-        tracker.update_state(loss, sample_weight=examples)
+        tracker.update_state(loss, sample_weight=count_rows(x))
         logs = model.compute_metrics(x, y, y_pred, sample_weight)
     return logs, [scope.get_current_value(variable) for variable in model.metrics_variables]

@@ -145,6 +145,24 @@ def test_a_cheap_ascent_cuts_the_preprocessed_batch(presets):
     assert_is_sam(trained(task), *wanted)
 
 
+@pytest.mark.parametrize("name", ["bert", "gemma"])
+def test_a_task_reports_its_losses_on_preprocessed_data(way, name, presets, monkeypatch):
+    losses, report = [], sam_optax.report_losses
+    monkeypatch.setattr(
+        "sam_optax._keras.reports.report_losses",
+        lambda state, *both: losses.append(both) or report(state, *both),
+    )
+    trainer = way(load(presets / name), sam_optax.sam("held_out"), ascent_fraction="auto")
+    trainer.compile(optimizer=keras.optimizers.SGD(RATE))
+    data = [np.array(x) for x in DATA[name] if x is not None]
+    with pytest.raises(ValueError, match='rho="auto"'):
+        trainer.fit(*data, verbose=0)
+    logs = trainer.fit(*data, batch_size=2, validation_split=0.5, epochs=2, verbose=0).history
+    assert logs["sam_reports"] == [0, 1]
+    first_half = trainer.evaluate(*(x[:2] for x in data), verbose=0, return_dict=True)
+    assert losses[-1] == pytest.approx((first_half["loss"], logs["val_loss"][-1]), rel=1e-5)
+
+
 def test_at_radius_zero_a_task_as_it_comes_gives_what_it_gives_alone(presets):
     def run(wrap):
         task, (x, y) = load(presets / "bert"), DATA["bert"]
