@@ -10,11 +10,11 @@ from sam_optax._ascents.masked import GradFn, MaskedAscent
 from sam_optax._guards.arguments import ScalarOrSchedule, check_schedulable, value_at
 from sam_optax._guards.named_axes import resolve_param_axes
 from sam_optax._numerics import Tree
-from sam_optax._numerics.arithmetic import keep_if, scale
+from sam_optax._numerics.arithmetic import add_scaled, keep_if, scale
 from sam_optax._numerics.dtypes import scalar_dtype
 from sam_optax._numerics.mesh_axes import AxisName
 from sam_optax._params.masks import Mask
-from sam_optax._params.views import floats, merge
+from sam_optax._params.views import displace, floats, merge, select
 from sam_optax.frame._auto_radius import refuse_auto
 
 
@@ -50,7 +50,8 @@ def perturbation(
             of the norm.
 
     Returns:
-        A transformation from `g` to `ε̂`, which `optax.apply_updates` adds to the parameters.
+        A transformation from `g` to `ε̂`, which `optax.apply_updates` adds to the parameters. Give
+        its `update` the parameters if they have 16 bits, so that it can round `ε̂` to their gaps.
 
     Example:
         >>> import jax.numpy as jnp, sam_optax
@@ -83,7 +84,18 @@ def perturbation(
         climb = masked.climb(updates, state.ascent_state, params, axes, radius, grad_fn)
         ascent_state = keep_if(jnp.isfinite(climb.size), climb.state, state.ascent_state)
         zeros = merge(optax.tree.zeros_like(floats(updates)), updates)
-        epsilon = merge(scale(radius, climb.direction), zeros)
-        return epsilon, PerturbationState(optax.safe_increment(state.step), radius, ascent_state)
+        epsilon = scale(radius, climb.direction)
+        if params is not None:
+            w = select(params, epsilon)
+            epsilon = jax.tree.map(_lasting, w, epsilon)
+        state = PerturbationState(optax.safe_increment(state.step), radius, ascent_state)
+        return merge(epsilon, zeros), state
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _lasting(w: jax.Array, epsilon: jax.Array) -> jax.Array:
+    """A step that the user's own sum with a 16-bit `w` does not round away."""
+    if w.dtype.itemsize >= 4:
+        return epsilon
+    return jnp.where(epsilon == 0, 0, add_scaled(displace(w, epsilon), -1, w))

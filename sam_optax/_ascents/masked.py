@@ -17,7 +17,7 @@ from sam_optax._numerics.dtypes import widen
 from sam_optax._numerics.mesh_axes import Axes
 from sam_optax._numerics.norms import norm
 from sam_optax._params.masks import Mask, apply_mask
-from sam_optax._params.views import floats, merge, others, select
+from sam_optax._params.views import floats, moved_to, others, select
 
 GradFn = Callable[[Tree], Tree]
 
@@ -71,7 +71,7 @@ class MaskedAscent:
                 None if params is None else w,
                 param_axes,
                 rho=radius,
-                grad_fn=grad_fn and (lambda moved: select(grad_fn(merge(moved, whole)), w)),
+                grad_fn=grad_fn and (lambda moved: select(grad_fn(moved_to(moved, whole)), w)),
             )
         if self._mask is None:
             return climb

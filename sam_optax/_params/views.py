@@ -15,6 +15,7 @@ import optax
 from sam_optax._numerics import Tree
 from sam_optax._numerics.arithmetic import add_scaled
 from sam_optax._numerics.dtypes import is_float
+from sam_optax._numerics.rounding import round_without_bias
 
 
 def is_none(x: Any) -> bool:
@@ -74,8 +75,21 @@ def flags_of(part: Tree, view: Tree) -> np.ndarray:
 
 
 def displace(params: Tree, epsilon: Tree) -> Tree:
-    """`w + ε̂`, rounded once to each leaf's dtype."""
-    return merge(add_scaled(select(params, epsilon), 1, epsilon), params)
+    """`w + ε̂` in each leaf's dtype, to take a gradient at."""
+    return moved_to(add_scaled(select(params, epsilon), 1, epsilon), params)
+
+
+def moved_to(point: Tree, params: Tree) -> Tree:
+    """`merge`, but leaves of under 32 bits reach the wider view `point` on average.
+
+    Rounding to the nearest would lose most of `ε̂`, whose entries are smaller than their gaps.
+    """
+
+    def rounded(x: Any, w: Any) -> Any:
+        is_coarse = x is not None and is_float(w) and jnp.result_type(w).itemsize < 4
+        return round_without_bias(x.astype(jnp.float32), w.dtype) if is_coarse else x
+
+    return merge(jax.tree.map(rounded, point, params, is_leaf=is_none), params)
 
 
 def zero_gradient(params: Tree) -> Tree:

@@ -29,7 +29,7 @@ from sam_optax._numerics.arithmetic import add_scaled
 from sam_optax._numerics.dtypes import is_float, scalar_dtype, widen
 from sam_optax._numerics.mesh_axes import AxisName, wide_mean
 from sam_optax._numerics.norms import norm
-from sam_optax._params.views import displace, floats, is_none, merge, others, select
+from sam_optax._params.views import floats, is_none, merge, others, select
 from sam_optax.frame._auto_radius import refuse_auto
 from sam_optax.frame._frozen import Frozen
 from sam_optax.frame._options import BasicOptions, takes_options
@@ -144,7 +144,7 @@ def offset_method(
         step = Step(state, axes.params, is_finite, (g, select(local_g, back)))
 
         change, inner_state = inner.update(
-            merge(g, merge(rest, updates)), state.inner_state, displace(params, back), **extra_args
+            merge(g, merge(rest, updates)), state.inner_state, _add(params, back), **extra_args
         )
 
         memory = step.if_finite(advance(g, memory_of(state), step), memory_of(state))
@@ -156,13 +156,18 @@ def offset_method(
             inner_state=inner_state,
         )
         move = add_scaled(back, -1, new_state.way_back())
-        change = displace(_as_precise_as(select(params, move), change), move)
+        change = _add(_as_precise_as(select(params, move), change), move)
         return frozen.with_zeros(change), new_state
 
     tx = optax.GradientTransformationExtraArgs(init_state, update)
     return replaceable(
         Description(tx, rho, mask, options["frozen"], options["axis_name"], optimizer=inner)
     )
+
+
+def _add(tree: Tree, view: Tree) -> Tree:
+    """Rounded to the nearest. These sums last, so the noise of `displace` would pile up in them."""
+    return merge(add_scaled(select(tree, view), 1, view), tree)
 
 
 def _as_precise_as(weights: Tree, change: Tree) -> Tree:
@@ -206,4 +211,4 @@ def eval_params(state: optax.OptState, params: Tree) -> Tree:
     back = found[0].way_back()
     if not is_shaped_like(params, back):
         raise ValueError("`state` does not fit `params`: pass the two from one training run.")
-    return displace(params, back)
+    return _add(params, back)

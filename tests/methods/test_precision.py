@@ -1,4 +1,4 @@
-"""bfloat16 compute on float32 weights, and float16 with a loss scale."""
+"""bfloat16 weights, bfloat16 compute on float32 weights, and float16 with a loss scale."""
 
 import functools
 
@@ -58,20 +58,15 @@ def test_float32_weights_with_bfloat16_compute(method):
     chex.assert_trees_all_equal_dtypes((params, state), (problem.params(), tx.init(params)))
 
 
-def test_bfloat16_weights_round_the_ascent_away_and_float32_weights_keep_it():
+def test_float32_weights_keep_the_climb_through_a_cast_and_pay_for_no_rounding():
     rho, rng = 0.005, np.random.default_rng(0)
     w, g = (rng.normal(size=1_000_000).astype(np.float32) * std for std in (0.03, 1))
-
-    def rise_kept(dtype):
-        """Of the rise `ρ·‖g‖` of a linear loss, as a bfloat16 forward pass sees the weights."""
-        params, tx = jnp.asarray(w, dtype), sam_optax.sam(rho)
-        # This `grad_fn` hands back the point at which it is called.
-        moved, _ = jax.jit(lambda g, w: tx.update(g, tx.init(w), w, grad_fn=lambda p: p))(g, params)
-        before, after = (np.asarray(x.astype(jnp.bfloat16), float) for x in (params, moved))
-        return (after - before) @ g / (rho * np.linalg.norm(g))
-
-    assert rise_kept(jnp.bfloat16) < 0.4
-    assert rise_kept(jnp.float32) == pytest.approx(1, abs=0.03)
+    tx = sam_optax.sam(rho)
+    # This `grad_fn` hands back the point at which it is called.
+    top = jax.jit(lambda g, w: tx.update(g, tx.init(w), w, grad_fn=lambda p: p)[0])
+    before, after = (np.asarray(x.astype(jnp.bfloat16), float) for x in (w, top(g, w)))
+    assert (after - before) @ g / (rho * np.linalg.norm(g)) == pytest.approx(1, abs=0.03)
+    assert "xor" not in top.lower(g, w).as_text()
 
 
 class State(TrainState):
