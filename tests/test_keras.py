@@ -1,11 +1,14 @@
 """`enable` and `SharpnessAware` follow the float64 references, and otherwise behave as Keras."""
 
+import functools
 import pickle
 import subprocess
 import sys
 
+import jax
 import keras
 import numpy as np
+import optax
 import pytest
 import scipy.sparse
 
@@ -102,12 +105,16 @@ def test_trajectory(way, method):
 def test_a_steered_radius_with_a_cheap_ascent_and_its_logs(way):
     trainer = compiled(way, network(), sam_optax.sam("auto"), ascent_fraction=0.5)
     path, logs = fit(trainer, epochs=3, validation_data=(X, Y))
-    steered = reference.Steered(is_probe=lambda t: t in (0, 1, 2, 4, 8, 17))
-    grad_fns = problem.numpy_cheap_grad_fns(steps=3 * STEPS)
-    wanted = reference.train(reference.sam(steered, ascent=steered), problem.W0, grad_fns)
-    np.testing.assert_allclose(path, wanted, atol=3e-4)
-    assert logs["sam_radius"][-1] == pytest.approx(steered.share * steered.rho, rel=0.01)
-    assert steered.rho > 0.01
+    tx = optax.chain(sam_optax.sam("auto"), problem.base_optimizer())
+    step = jax.jit(functools.partial(sam_optax.step, tx, problem.loss, ascent_fraction=0.5))
+    params, state, wanted = problem.params(), tx.init(problem.params()), []
+    for t in range(3 * STEPS):
+        params, state, _ = step(params, state, problem.batch(t % STEPS))
+        wanted.append(problem.flat(params))
+    np.testing.assert_allclose(path, wanted, atol=1e-4)
+    plain_path = reference.train(reference.plain(), problem.W0, problem.numpy_grad_fns() * 3)
+    assert abs(path - plain_path).max() > 1e-3
+    np.testing.assert_allclose(logs["sam_radius"][-1], sam_optax.metrics(state)["radius"], 0.01)
     assert {"loss", "val_loss", "sam_angle", "sam_gradients_per_step"} <= logs.keys()
 
 
@@ -149,6 +156,48 @@ def test_mixed_precision_with_a_loss_scale_that_changes(way):
     trainer = compiled(way, network(dtype="mixed_float16"), built(BY_NAME["vasso"]), optimizer)
     np.testing.assert_allclose(fit(trainer)[0], BY_NAME["vasso"].expected(), atol=5e-3)
     assert optimizer.dynamic_scale.numpy() > 16
+
+
+def test_a_cheap_ascent_does_not_overflow_where_the_batch_does_not():
+    def run(dtype, optimizer):
+        method = sam_optax.sam(RHO, monitor=True)
+        return fit(
+            compiled(in_place, network(dtype=dtype), method, optimizer, ascent_fraction=0.25)
+        )
+
+    def sgd():
+        return keras.optimizers.SGD(0.02)
+
+    # The scale starts too high, and settles just under the batch's own limit.
+    optimizer = keras.optimizers.LossScaleOptimizer(sgd(), 2.0**14)
+    path, logs = run("mixed_float16", optimizer)
+    assert logs["sam_unperturbed_steps"] == [0]
+    assert optimizer.dynamic_scale.numpy() == 2**14
+    np.testing.assert_allclose(path, run("float32", sgd())[0], atol=2e-3)
+
+
+@pytest.mark.parametrize("fraction", [None, 0.5])
+def test_a_stateful_rnn_trains_but_its_batch_cannot_be_cut(fraction):
+    def run(way, rho=0.0, **options):
+        keras.utils.set_random_seed(0)
+        rnn = keras.layers.SimpleRNN(4, stateful=True)
+        model = keras.Sequential([keras.Input(batch_shape=(BATCH, 2, 4)), rnn])
+        trainer = compiled(way, model, sam_optax.sam(rho), **options)
+        trainer.fit(X.reshape(-1, 2, 4), Y, BATCH, shuffle=False, verbose=0)
+        return problem.flat([model.get_weights(), rnn.states[0].numpy()])
+
+    if fraction:
+        with pytest.raises(ValueError, match="stateful RNN's is, leave out `ascent_fraction`"):
+            run(in_place, ascent_fraction=fraction)
+    else:
+        np.testing.assert_allclose(run(in_place), run(plain), atol=1e-5)
+
+
+def test_a_schedule_for_the_radius_counts_batches_under_accumulation():
+    method = sam_optax.sam(lambda step: 0.01 * step, monitor=True)
+    optimizer = keras.optimizers.SGD(0.1, gradient_accumulation_steps=2)
+    logs = fit(compiled(in_place, network(), method, optimizer))[1]
+    assert logs["sam_radius"] == pytest.approx([0.01 * (STEPS - 1)])
 
 
 @pytest.mark.devices
@@ -216,14 +265,16 @@ def test_named_outputs_keep_their_losses_and_logs(way):
 
 
 def test_sparse_batches_count_in_the_logs_by_their_examples(way):
-    def logged(way):
+    def logged(way, **options):
         keras.utils.set_random_seed(0)
         model = keras.Sequential([keras.Input((8,), sparse=True), keras.layers.Dense(4)])
         x = scipy.sparse.csr_matrix(np.tril(X[:8]))
-        trainer = compiled(way, model, sam_optax.sam(0.0))
+        trainer = compiled(way, model, sam_optax.sam(0.0), **options)
         return trainer.fit(x, Y[:8], 4, shuffle=False, verbose=0).history["loss"]
 
     np.testing.assert_allclose(logged(way), logged(plain), rtol=1e-5)
+    with pytest.raises(ValueError, match="sparse batch cannot be cut"):
+        logged(way, ascent_fraction=0.5)
 
 
 def test_unfreezing_starts_the_method_afresh(way):

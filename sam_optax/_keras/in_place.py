@@ -9,6 +9,7 @@ import optax
 from sam_optax._keras.fit import Fitting
 from sam_optax._keras.state import _Arrays
 from sam_optax._keras.step import check_arguments
+from sam_optax._keras.tasks import is_backbone
 from sam_optax._training.subbatch import Fraction
 
 
@@ -46,6 +47,11 @@ def enable(
         -2.0
     """
     check_arguments("enable", model, method, ascent_fraction)
+    if is_backbone(model):
+        raise TypeError(
+            "`model` is a KerasHub backbone, and a task around it would train without SAM. Call"
+            " `enable` on the model that you fit. To fit a backbone alone, use `SharpnessAware`."
+        )
     if keras.config.is_nnx_enabled():
         raise RuntimeError(
             "With NNX enabled, Keras takes its step from the model's class, so `enable` cannot"

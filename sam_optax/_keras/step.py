@@ -6,7 +6,6 @@ import jax
 import keras
 import optax
 
-from sam_optax._guards.categories import SAMWarning, warn
 from sam_optax._keras import CHOOSE_JAX
 from sam_optax._keras.layers import adapted_layers, keys, named
 from sam_optax._numerics import Tree
@@ -54,27 +53,46 @@ def take_step(
         logs, state = keras.Model.train_step(model, state, data)
         return logs, state, leaves
     if method.update.description.name == "cram" and adapted_layers(model):
-        warn(
-            SAMWarning,
-            "In Keras `cram` compresses LoRA's factors, and not the merged kernels that `compress`"
-            " works on, so training does not prepare for that. Train without LoRA, or use `sam`.",
+        raise ValueError(
+            "In Keras `cram` would compress LoRA's factors, and not the merged kernels that"
+            " `compress` works on. Train without LoRA, or use `sam`."
         )
     batch = keras.utils.unpack_x_y_sample_weight(data)
     names = keys(model, model.trainable_variables)
     with keras.StatelessScope(list(zip(model.optimizer.variables, optimizer_state, strict=True))):
         loss_scale = model.optimizer.scale_loss(1.0)
 
+    if ascent_fraction and any(hasattr(x, "todense") for x in keras.tree.flatten(batch)):
+        raise ValueError("A sparse batch cannot be cut. Leave out `ascent_fraction`.")
+
     def gradient(params: Tree, args: tuple, _: None) -> tuple[Tree, Outputs]:
-        grads, (loss, *aux) = jax.grad(model.compute_loss_and_updates, has_aux=True)(
-            list(params.values()),
-            non_trainable,
-            metrics_state,
-            *args[0],
-            training=True,
-            optimizer_variables=optimizer_state,
-        )
+        share = count_rows(args[0][0]) / count_rows(batch[0])
+        # Each example weighs more in the mean of a part. At the batch's loss scale the part alone
+        # would overflow, and the scale would never learn of it.
+        weight = 1.0 if isinstance(loss_scale, float) and loss_scale == 1 else share
+
+        def weighted(w: list) -> tuple[jax.Array, tuple]:
+            loss, aux = model.compute_loss_and_updates(
+                w,
+                non_trainable,
+                metrics_state,
+                *args[0],
+                training=True,
+                optimizer_variables=optimizer_state,
+            )
+            return weight * loss, aux
+
+        try:
+            grads, (loss, *aux) = jax.grad(weighted, has_aux=True)(list(params.values()))
+        except (TypeError, ValueError) as error:
+            if share == 1:
+                raise
+            raise ValueError(
+                "`ascent_fraction` gives the model a part of each batch, on which it fails. If its"
+                " batch size is fixed, as a stateful RNN's is, leave out `ascent_fraction`."
+            ) from error
         # The method's state must not depend on the scale of the moment.
-        return named(names, scale(1 / loss_scale, grads)), Outputs(loss, aux)
+        return named(names, scale(1 / (weight * loss_scale), grads)), Outputs(loss, aux)
 
     params = named(names, trainable)
     structure = jax.tree.structure(jax.eval_shape(method.init, params))

@@ -1,6 +1,7 @@
 """Gives a wrapper the preprocessing and the defaults of the KerasHub task inside it."""
 
 import functools
+import sys
 from typing import Any
 
 import keras
@@ -10,6 +11,11 @@ _WITH_DATA = "fit", "evaluate", "predict", "train_on_batch", "test_on_batch", "p
 
 def is_task(model: Any) -> bool:
     return hasattr(model, "preprocess_samples")
+
+
+def is_backbone(model: Any) -> bool:
+    hub = sys.modules.get("keras_hub")
+    return hub is not None and isinstance(model, hub.models.Backbone)
 
 
 def act_as_task(wrapper: keras.Model, task: keras.Model) -> None:
@@ -31,4 +37,5 @@ def act_as_task(wrapper: keras.Model, task: keras.Model) -> None:
     onward = {name: staticmethod(functools.partial(carry_on, name)) for name in names}
     twin: Any = object.__new__(type("Twin", (type(task), type("On", (keras.Model,), onward)), {}))
     object.__setattr__(twin, "__dict__", vars(task))
-    vars(wrapper).update({name: getattr(twin, name) for name in names})
+    # From the class, since `enable` may have given the task itself a `fit`.
+    vars(wrapper).update({name: getattr(type(twin), name).__get__(twin) for name in names})

@@ -13,7 +13,7 @@ from sam_optax._guards.inspection import inspect
 from sam_optax._guards.named_axes import bound_axes, check_local, resolve_param_axes
 from sam_optax._numerics import Tree
 from sam_optax._numerics.arithmetic import conjugate, divide, flag_unless, keep_if, scale
-from sam_optax._numerics.dtypes import scalar_dtype, widen
+from sam_optax._numerics.dtypes import cast_like, scalar_dtype, widen
 from sam_optax._numerics.mesh_axes import AxisName, as_local, batch_mean, varying_anywhere
 from sam_optax._numerics.tracing import choose, is_staging
 from sam_optax._params.masks import Mask
@@ -59,11 +59,13 @@ class Passes(NamedTuple):
         rest: Tree,
         rho: Scalar,
         is_on: Any = True,
+        ascent_weight: Any = None,
     ) -> tuple[jax.Array, Pullback, Any]:
         """Like `jax.vjp(whole, params, rest, has_aux=True)`, but the pullback is at `w + ε̂`.
 
         `ε̂` is made with `part` if there is one, and is skipped unless `is_on`. The gradient is a
-        view of the leaves that are not frozen, and is each shard's own.
+        view of the leaves that are not frozen, and is each shard's own. If `ε̂` comes before the
+        pullback, as with `part` or `second_order`, `ascent_weight` is the loss scale of its pass.
         """
         batch_axes, fixed = bound_axes(self.axis_name), Frozen(self.frozen, params)
         split_axes = resolve_param_axes(self.param_axes, fixed.trained, batch_axes)
@@ -101,8 +103,9 @@ class Passes(NamedTuple):
         def ascend(w: Tree) -> tuple[Tree, tuple]:
             evaluate = part or whole
             loss, back, aux = run(evaluate, w)
-            one = jnp.ones_like(loss)
-            top, ok = climb(evaluate, w, back(one)[0], one)
+            weight = jnp.ones_like(loss)
+            weight = weight if ascent_weight is None else cast_like(weight * ascent_weight, loss)
+            top, ok = climb(evaluate, w, back(weight)[0], weight)
             # A sub-batch may have no targets, say, while the batch is sound.
             return keep_if(ok, top, w) if part else top, (ok, loss, aux)
 

@@ -4,8 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend import core
 
+from sam_optax._guards.jaxprs import equations
 from sam_optax._numerics import Tree
 from sam_optax._numerics.tracing import is_traced
 from sam_optax._params.views import is_none
@@ -27,6 +29,13 @@ def as_program(function: Callable[[Tree], Tree], argument: Tree) -> jax.tree_uti
         return jax.tree.unflatten(structure, core.jaxpr_as_fun(program)(*jax.tree.leaves(argument)))
 
     return jax.tree_util.Partial(run, [x if is_traced(x) else None for x in closed.consts])
+
+
+def uses_float16(program: Callable[[Tree], Tree], argument: Tree) -> bool:
+    """Whether any value in it has that narrow range, for which trainers scale the loss."""
+    jaxpr = jax.make_jaxpr(program)(argument).jaxpr
+    values = (x.aval for equation, _ in equations(jaxpr) for x in equation.outvars)
+    return any(getattr(x, "dtype", None) == jnp.float16 for x in values)
 
 
 def with_values(view: Tree, tree: Tree) -> Tree:

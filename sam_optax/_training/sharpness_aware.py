@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 from jax.custom_derivatives import SymbolicZero
 
@@ -13,14 +14,22 @@ from sam_optax._guards.arguments import Scalar
 from sam_optax._guards.categories import NothingPerturbedWarning, warn
 from sam_optax._guards.named_axes import bound_axes, resolve_param_axes
 from sam_optax._numerics import Tree
-from sam_optax._numerics.dtypes import is_float
+from sam_optax._numerics.arithmetic import nonzero
+from sam_optax._numerics.dtypes import is_float, widen
 from sam_optax._numerics.mesh_axes import AxisName, as_local
 from sam_optax._numerics.tracing import is_traced
 from sam_optax._params.masks import Mask
 from sam_optax._training.evaluation import loss_and_aux
 from sam_optax._training.nnx_objects import apply_changes, arrays_of, call_on_copies
 from sam_optax._training.passes import Evaluate, Passes, check_options, on_part
-from sam_optax._training.programs import as_program, hide_constants, show_constants, with_values
+from sam_optax._training.programs import (
+    as_program,
+    hide_constants,
+    show_constants,
+    uses_float16,
+    with_values,
+)
+from sam_optax._training.subbatch import arguments_for_ascent
 from sam_optax.frame._auto_radius import auto_settings
 
 
@@ -41,7 +50,7 @@ def sharpness_aware(
 
     Only the leaves that are being differentiated are perturbed, so LoRA needs no mask. Each call
     makes its own `ε̂`, so under the trainer's accumulation or `pmean` this is m-sharpness. Without
-    differentiation it is one forward pass.
+    differentiation it is one forward pass. It refuses second derivatives.
 
     Every pass sees the same random numbers. The statistics and random streams of NNX objects among
     the arguments advance once; what `fun` writes to an `nnx.Param` is dropped.
@@ -49,7 +58,8 @@ def sharpness_aware(
     Args:
         fun: The loss, `fun(params, *args, **kwargs)`, which must work under `jit`. `params` is a
             pytree, or an NNX or Equinox module. If the result is a container, as Tunix's
-            `LossOutput` is, the loss must be its first array.
+            `LossOutput` is, its first array must be a loss. If the trainer builds its own loss from
+            the others too, the gradient is SAM's for that one, at one forward pass more.
         rho: The radius. For a schedule, call `sharpness_aware` inside your loss with
             `schedule(step)`. A step on which that is 0 takes one gradient, unless `second_order`.
         ascent: As in `value_and_grad`.
@@ -57,12 +67,13 @@ def sharpness_aware(
             function sees `None` for the leaves that are not differentiated.
         frozen: Given like `mask`: leaves that the trainer differentiates but does not train.
         has_aux: Whether `fun` returns `(loss, aux)`.
-        second_order: As in `value_and_grad`. A loss scale then misses the ascent's backward pass.
+        second_order: As in `value_and_grad`.
         axis_name: The data-parallel axis of a `shard_map`, for an `ε̂` on each shard. Averaging is
             still left to the trainer.
         param_axes: As in `value_and_grad`.
         ascent_args: As in `value_and_grad`: a cheap ascent. While it is differentiated, the result
-            then comes from `w + ε̂`, and a loss scale misses the ascent's backward pass.
+            then comes from `w + ε̂`. In float16 it comes from `w`, at one forward pass more, since
+            the ascent waits for the trainer's loss scale.
 
     Returns:
         A function with the arguments and the result of `fun`, whose gradient is that at `w + ε̂`.
@@ -107,9 +118,18 @@ def sharpness_aware(
 
             return as_program(evaluate, w)
 
-        programs = program(fun), ascent_args and program(on_part(fun, ascent_args))
+        shares = [1.0]
+
+        def cut(*rest: Any) -> tuple:
+            part = arguments_for_ascent(ascent_args, rest)
+            shares.extend(_shares(part, rest))
+            return part
+
+        programs = program(fun), ascent_args and program(on_part(fun, cut))
         known_rho, traced_rho = (None, rho) if is_traced(rho) else (float(rho), None)
-        results = _with_sam_gradient(passes, known_rho)(w, programs, traced_rho)
+        climbs_first = (ascent_args or second_order) and known_rho != 0
+        waits = bool(climbs_first and uses_float16(programs[0], w))
+        results = _with_sam_gradient(passes, known_rho, min(shares), waits)(w, programs, traced_rho)
         output, changes = show_constants(results)
         apply_changes(changes, args, kwargs)
         return output
@@ -117,44 +137,101 @@ def sharpness_aware(
     return sam_loss
 
 
-def _with_sam_gradient(passes: Passes, known_rho: float | None) -> Callable[..., Tree]:
-    """From the weights, the programs of the batch and of its part, and a traced radius if any."""
+def _shares(part: tuple, whole: tuple) -> list[float]:
+    """For each array among the arguments, how much of it the ascent has."""
+    sizes = ([getattr(x, "size", 0) for x in jax.tree.leaves(arrays_of(x))] for x in (part, whole))
+    return [some / every for some, every in zip(*sizes, strict=False) if some and every]
+
+
+def _with_sam_gradient(
+    passes: Passes, known_rho: float | None, share: float, waits: bool
+) -> Callable[..., Tree]:
+    """From the weights, the programs of the batch and of its `share`, and a traced radius if any.
+
+    If it `waits`, every gradient is taken in the backward rule, where the loss scale is known. That
+    costs a forward pass more.
+    """
 
     @jax.custom_vjp
     def call(w: Tree, programs: tuple, rho: Any) -> Tree:
         return programs[0](w)
 
-    def forward(*primals: Any) -> tuple[Tree, Callable]:
-        w, programs, traced_rho = jax.tree.map(lambda x: x.value, primals)
-        moving, rest, _ = jax.tree.map(lambda x: x.value if x.perturbed else None, primals)
-        if not jax.tree.leaves(moving):
-            warn(
-                NothingPerturbedWarning,
-                "The loss from `sharpness_aware` is differentiated, but not in its first argument,"
-                " so nothing is perturbed and this is not SAM. Put the weights first.",
-            )
+    def vjp(inputs: tuple, loss_of: Callable[[list], Any], weight: Any = None) -> tuple:
+        (w, programs, traced_rho), (moving, rest, _) = inputs
 
         def evaluate(index: int) -> Evaluate:
             def run(moving: Tree, rest: Tree) -> tuple[Any, Tree]:
                 results = with_values(rest, programs)[index](with_values(moving, w))
-                return next(iter(jax.tree.leaves(results[0])), None), results
+                return loss_of(jax.tree.leaves(results[0])), results
 
             return run
 
         rho = traced_rho if known_rho is None else known_rho
         whole, part = evaluate(0), programs[1] and evaluate(1)
-        loss, pullback, results = passes.vjp(whole, part, moving, rest, rho, is_on=rho != 0)
-        return results, as_program(pullback, loss)
+        # Each example then weighs what it does in the batch, and so stays in the same range.
+        for_ascent = None if weight is None else share * weight
+        return passes.vjp(whole, part, moving, rest, rho, rho != 0, for_ascent)
 
-    def backward(pullback: Callable, cotangents: Tree) -> tuple:
-        weight, *of_others = jax.tree.leaves(cotangents)
-        if any(not isinstance(x, SymbolicZero) and is_float(x) for x in of_others):
-            raise ValueError(
-                "`sharpness_aware` takes the first array that `fun` returns for the loss, but"
-                " another is differentiated. Return the whole loss first, as `(loss, aux)` with"
-                " `has_aux=True`, and put `jax.lax.stop_gradient` on the aux that comes back."
+    def forward(*primals: Any) -> tuple[Tree, tuple]:
+        values = jax.tree.map(lambda x: x.value, primals)
+        differentiated = jax.tree.map(lambda x: x.value if x.perturbed else None, primals)
+        if not jax.tree.leaves(differentiated[0]):
+            warn(
+                NothingPerturbedWarning,
+                "The loss from `sharpness_aware` is differentiated, but not in its first argument,"
+                " so nothing is perturbed and this is not SAM. Put the weights first.",
             )
-        return (None, None, None) if isinstance(weight, SymbolicZero) else (*pullback(weight), None)
+        inputs = values, differentiated
+        if waits:
+            return values[1][0](values[0]), (None, inputs)
+        loss, pullback, results = vjp(inputs, _first)
+        return results, (as_program(pullback, loss), inputs)
+
+    def backward(saved: tuple, cotangents: Tree) -> tuple:
+        pullback, inputs = saved
+        given = enumerate(jax.tree.leaves(cotangents[0]))
+        weights = {i: x for i, x in given if not isinstance(x, SymbolicZero) and is_float(x)}
+        if not weights:
+            return None, None, None
+        loss_of, weight = (_first, weights[0]) if list(weights) == [0] else _weighted_sum(weights)
+        if pullback is None or loss_of is not _first:
+            pullback = vjp(inputs, loss_of, weight)[1]
+        return *_final(pullback(weight)), None
 
     call.defvjp(forward, backward, symbolic_zeros=True)
     return call
+
+
+def _first(outputs: list) -> Any:
+    return next(iter(outputs), None)
+
+
+def _weighted_sum(weights: dict[int, jax.Array]) -> tuple[Callable[[list], Any], jax.Array]:
+    """The loss of a trainer that differentiates other outputs than the first, and its weight."""
+    weight = nonzero(widen(weights.get(0, jnp.ones(()))))
+
+    def loss_of(outputs: list) -> jax.Array:
+        if any(outputs[i].shape != x.shape for i, x in weights.items()):
+            return widen(outputs[0])  # A weight for each example does not fit the ascent's part.
+        terms = [jnp.sum(widen(x) / weight * outputs[i]).real for i, x in weights.items()]
+        return sum(terms[1:], terms[0])
+
+    return loss_of, weight
+
+
+class SecondDerivativeError(ValueError):
+    """SAM's gradient is that of no loss, so its derivative would pass for a Hessian and be none."""
+
+
+@jax.custom_jvp
+def _final(gradients: Tree) -> Tree:
+    return gradients
+
+
+@_final.defjvp
+def _refuse(primals: Any, tangents: Any) -> Any:
+    raise SecondDerivativeError(
+        "The loss from `sharpness_aware` has SAM's gradient in place of its own, so it gives no"
+        " Hessian and no sharpness. Measure the loss that you wrapped. To differentiate through"
+        " SAM's gradient, take that with `sam_optax.value_and_grad`."
+    )

@@ -9,9 +9,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.extend import core
 from tqdm.auto import tqdm
 
+from sam_optax._guards.jaxprs import equations
 from sam_optax._params.masks import Mask
+from sam_optax._training.sharpness_aware import SecondDerivativeError
 from sam_optax.analysis._batches import Batches, BatchWeight
 from sam_optax.analysis._compiling import compiled
 from sam_optax.analysis._lanczos import Matvec
@@ -57,6 +60,18 @@ def _require_real_scalar(output: Any) -> None:
         )
 
 
+def _require_no_narrowing(program: core.Jaxpr) -> None:
+    """For weights that were widened: cast back, a small step from them would round to nothing."""
+    for equation, _ in equations(program):
+        dtypes = [getattr(x.aval, "dtype", None) for x in (*equation.invars, *equation.outvars)]
+        if dtypes in ([jnp.float32, jnp.bfloat16], [jnp.float32, jnp.float16]):
+            raise TypeError(
+                f"The weights reach `loss_fn` in float32, but it casts to {dtypes[1]}, in which a"
+                " small step from them rounds to nothing. Compute the model in float32 while"
+                " measuring."
+            )
+
+
 def _require_one_argument(loss_fn: LossFn) -> None:
     try:
         inspect.signature(loss_fn, follow_wrapped=False).bind(None)
@@ -70,12 +85,15 @@ def _require_one_argument(loss_fn: LossFn) -> None:
 class _Programs:
     """The loss and its derivatives for one batch shape, each compiled when first used."""
 
-    def __init__(self, loss: LossFn, origin: Vector, args: tuple[Any, ...]) -> None:
+    def __init__(self, loss: LossFn, space: Space, args: tuple[Any, ...]) -> None:
+        origin = space.origin
         # Accelerators round matrix products to 16 bits or so by default, which would swamp
         # both a small rise of the loss and Lanczos's tolerance.
         with jax.default_matmul_precision("highest"):
             traced, output = jax.make_jaxpr(loss, return_shape=True)(origin, *args)
         _require_real_scalar(output)
+        if space.is_widened:
+            _require_no_narrowing(traced.jaxpr)
         self._program = traced.jaxpr
         # Arrays that `loss_fn` closes over become arguments. As constants they would be copied
         # into each program, and folded at compile time.
@@ -88,6 +106,8 @@ class _Programs:
         inputs = (self._captured, jax.tree.leaves(args)), *vectors
         if name not in self._compiled:
             function, splits = getattr(self, name), None if name == "value" else self._with_vector
+            if name == "value_and_grad":
+                self._require_own_gradient(*inputs)
             try:
                 self._compiled[name] = compiled(function, inputs, splits)
             except TypeError:  # Forward mode is the cheaper, but a `custom_vjp` may forbid it.
@@ -95,6 +115,15 @@ class _Programs:
                     raise
                 self._compiled[name] = compiled(self.reverse_hvp, inputs, splits)
         return self._compiled[name](*inputs)
+
+    def _require_own_gradient(self, data: Any, point: Vector) -> None:
+        """A loss from `sharpness_aware` shows itself only by refusing a second derivative."""
+        try:
+            jax.eval_shape(self.hvp, data, point, point)
+        except SecondDerivativeError:
+            raise
+        except (TypeError, ValueError, NotImplementedError):
+            pass  # Another loss may lack one too, and none is needed.
 
     def value(self, data: Any, point: Vector) -> jax.Array:
         captured, args = data
@@ -186,7 +215,7 @@ class Objective:
         if signature not in self._programs:
             space, loss_fn = self.space, self._loss_fn
             self._programs[signature] = _Programs(
-                lambda point, *args: loss_fn(space.point(point), *args), space.origin, args
+                lambda point, *args: loss_fn(space.point(point), *args), space, args
             )
         return self._programs[signature]
 

@@ -28,6 +28,7 @@ class Space:
         origin: The vector of `params`. It shares their memory, so it must never be donated.
         size: The number of real entries.
         eps: The round-off of the coarsest of them.
+        is_widened: Whether any was given in fewer bits than float32's.
     """
 
     def __init__(self, params: Any, frozen: Mask = None) -> None:
@@ -45,7 +46,9 @@ class Space:
             i: jnp.asarray(x) for i, x in enumerate(self._leaves) if is_float(x) and is_frozen[i]
         }
         # A small step from a 16-bit weight would round back to that weight.
-        self._arrays = _on_one_mesh(widen([jnp.asarray(self._leaves[i]) for i in self._measured]))
+        given = [jnp.asarray(self._leaves[i]) for i in self._measured]
+        self._arrays = _on_one_mesh(widen(given))
+        self.is_widened = any(x.dtype.itemsize < 4 for x in given)
         self.origin = self._real_parts(self._arrays)
         self.size = sum(x.size for x in self.origin)
         self.eps = max(float(jnp.finfo(x.dtype).eps) for x in self.origin)

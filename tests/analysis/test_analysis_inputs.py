@@ -194,6 +194,14 @@ def test_leaves_of_every_kind():
     np.testing.assert_allclose(surface.loss, [[5, 2, 5], [3, 0, 3], [5, 2, 5]], atol=1e-2)
 
 
+def test_a_loss_that_would_round_the_steps_from_16_bit_weights_away_is_refused():
+    def loss(w):
+        return jnp.sum(jax.jit(lambda w: w.astype(jnp.bfloat16))(w).astype(jnp.float32) ** 2)
+
+    with pytest.raises(TypeError, match="Compute the model in float32"):
+        analysis.sharpness(loss, jnp.ones(1000, jnp.bfloat16))
+
+
 def test_nothing_to_measure():
     with pytest.raises(ValueError, match="no floating-point entries"):
         analysis.sharpness(jnp.sum, {"count": 3, "none": None})

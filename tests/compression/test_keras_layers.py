@@ -118,5 +118,5 @@ def test_what_lora_rules_out_is_told():
     layer.enable_lora(2)
     trainer = SharpnessAware(model, sam_optax.cram(compression.prune(0.5)))
     trainer.compile("sgd", "mse")
-    with pytest.warns(sam_optax.SAMWarning, match="LoRA's factors"):
+    with pytest.raises(ValueError, match="LoRA's factors"):
         trainer.train_on_batch(np.ones((2, 8)), np.ones((2, 8)))

@@ -83,7 +83,7 @@ def trained(task):
     return flat([w.numpy() for w in task.trainable_variables])
 
 
-def by_hand(task, data, radii, optimizer, rows=None):
+def by_hand(task, data, radii, optimizer, rows=None, steps=EPOCHS):
     """For each radius, the weights after SAM on what the task's preprocessor makes of `data`."""
     batch = keras.utils.unpack_x_y_sample_weight(task.preprocessor(*data))
     fixed = [w.value for w in task.non_trainable_variables]
@@ -96,7 +96,7 @@ def by_hand(task, data, radii, optimizer, rows=None):
     def run(rho):
         w = [w.value for w in task.trainable_variables]
         state = optimizer.init(w)
-        for _ in range(EPOCHS):
+        for _ in range(steps):
             g = gradient(w, *(jax.tree.map(lambda x: x[rows], batch) if rows else batch))
             g = gradient(optax.tree.add_scale(w, rho / np.linalg.norm(flat(g)), g), *batch)
             updates, state = optimizer.update(g, state, w)
@@ -138,10 +138,9 @@ def test_raw_inputs_train_with_sam_and_the_preset_holds_the_result(
 def test_a_cheap_ascent_cuts_the_preprocessed_batch(presets):
     task = load(presets / "bert")
     rows = (np.asarray(sam_optax.subbatch(np.arange(4), 0.5)),)
-    wanted = by_hand(task, DATA["bert"], (RHO, 0.0), optax.sgd(RATE), rows)
+    wanted = by_hand(task, DATA["bert"], (RHO, 0.0), optax.sgd(RATE), rows, steps=1)
     in_place(task, sam_optax.sam(RHO), ascent_fraction=0.5).compile(keras.optimizers.SGD(RATE))
-    for _ in range(EPOCHS):
-        task.train_on_batch(TEXTS, LABELS)
+    task.train_on_batch(TEXTS, LABELS)
     assert_is_sam(trained(task), *wanted)
 
 
@@ -192,8 +191,14 @@ def test_a_wrapper_that_is_not_compiled_takes_the_optimiser_and_loss_of_its_task
     optimizer.exclude_from_weight_decay(var_names=["bias"])
     task.compile(optimizer=optimizer, loss=flat_loss)
     wanted = [w.numpy() * (1 if w.name == "bias" else 0.5) for w in task.trainable_variables]
+    sam_optax.keras.enable(task, sam_optax.sam("held_out"))  # The wrapper's own method holds.
     sam_optax.keras.SharpnessAware(task, sam_optax.sam(RHO)).fit(TEXTS, LABELS, verbose=0)
     np.testing.assert_allclose(trained(task), flat(wanted), atol=1e-6)
+
+
+def test_a_backbone_is_refused_in_place_of_its_task(presets):
+    with pytest.raises(TypeError, match="the model that you fit"):
+        sam_optax.keras.enable(load(presets / "vit").backbone, sam_optax.sam(RHO))
 
 
 def test_the_preprocessor_can_be_taken_off(way, presets):

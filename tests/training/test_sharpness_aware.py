@@ -114,15 +114,92 @@ def test_other_arguments_get_their_gradient_at_the_top():
     assert_is(of_y, flat(at_top), flat(at_w))
 
 
-def test_a_loss_scale_protects_both_passes_in_float16():
-    def loss(params):
-        low = jax.tree.map(lambda x: jnp.asarray(x, jnp.float16), (params, BATCH))
-        return 2.0**-28 * problem.loss(*low).astype(jnp.float32)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"ascent_args": half},
+        {"second_order": True},
+        {"ascent_args": half, "second_order": True},
+    ],
+    ids=lambda options: ",".join(options),
+)
+@pytest.mark.parametrize("size", [2.0**-28, 1.0], ids=["tiny", "near overflow"])
+def test_a_loss_scale_protects_every_pass_in_float16(options, size):
+    def loss(params, batch):
+        low = jax.tree.map(lambda x: jnp.asarray(x, jnp.float16), (params, batch))
+        return size * problem.loss(*low).astype(jnp.float32)
 
-    assert not flat(jax.jit(jax.grad(loss))(problem.params())).any()
-    grads = jax.jit(jax.grad(lambda p: 2.0**28 * sharpness_aware(loss, RHO)(p)))(problem.params())
-    np.testing.assert_allclose(flat(grads), sam_gradient(), atol=5e-3)
-    assert abs(sam_gradient() - numpy_grad(W0)).max() > 5e-2
+    args, scale = (problem.params(), BATCH), 2.0**28 if size < 1 else 2.0**12
+    assert size == 1 or not flat(jax.jit(jax.grad(loss))(*args)).any()
+    sam_loss = sharpness_aware(loss, RHO, **options)
+    grads = jax.jit(jax.grad(lambda *args: scale * sam_loss(*args)))(*args)
+    wanted = flat(jax.jit(sam_optax.value_and_grad(problem.loss, RHO, **options))(*args)[1])
+    np.testing.assert_allclose(flat(grads) / (scale * size), wanted, atol=5e-3)
+    assert abs(wanted - numpy_grad(W0)).max() > 5e-2
+
+
+def test_a_small_sub_batch_does_not_overflow_at_the_batch_s_loss_scale():
+    def loss(w, x):
+        return ((w * x).astype(jnp.float16).astype(jnp.float32) ** 2 / 2).mean()
+
+    sam_loss = sharpness_aware(loss, 0.5, ascent_args=lambda x: subbatch(x, 1 / 16))
+    # An example's cotangent is 2¹⁴ in the batch, and would be 2¹⁸ in the mean of a sixteenth.
+    assert jax.grad(lambda w: 2.0**21 * sam_loss(w, jnp.ones(128)))(1.0) == 1.5 * 2**21
+
+
+@pytest.mark.parametrize("ascent_args", [None, half], ids=["whole", "cheap"])
+@pytest.mark.parametrize("summed", ["first", "sum", "each"])
+def test_a_trainer_may_sum_over_microbatches_and_divide_by_a_count_from_aux(summed, ascent_args):
+    def loss(params, batch):
+        count, mean = jnp.ones(len(batch[0])).sum(), problem.loss(params, batch)
+        each = jax.vmap(lambda *row: problem.loss(params, row))(*batch)
+        root = jnp.sqrt(0 * mean)  # Nothing differentiates this, whose slope is infinite.
+        return count * mean, {"count": count, "sum": count * mean, "each": each, "root": root}
+
+    def total(params, parts):
+        def add(sums, part):
+            first, aux = sharpness_aware(loss, RHO, has_aux=True, ascent_args=ascent_args)(
+                params, part
+            )
+            value = first if summed == "first" else aux[summed].sum()
+            return (sums[0] + value, sums[1] + aux["count"]), None
+
+        return jnp.divide(*jax.lax.scan(add, (0.0, 0.0), parts)[0])
+
+    def wanted(part):
+        slope = problem.numpy_grad_fn(*(ascent_args or tuple)(part))(W0)
+        return problem.numpy_grad_fn(*part)(W0 + RHO * reference.dual(slope))
+
+    parts = jax.tree.map(lambda x: x.reshape(2, 4, -1), BATCH)
+    with jax.checking_leaks():
+        grads = jax.jit(jax.grad(total))(problem.params(), parts)
+    assert_is(grads, np.mean([wanted(part) for part in zip(*parts, strict=True)], axis=0))
+
+
+def test_a_penalty_in_aux_that_the_trainer_adds_shapes_both_gradients():
+    def loss(params):
+        return problem.loss(params, BATCH), params["norm"]
+
+    def total(params):
+        value, norm = sharpness_aware(loss, RHO, has_aux=True)(params)
+        return 4 * (value + sum(x.sum() for x in norm.values()))
+
+    grads = flat(jax.jit(jax.grad(total))(problem.params())) / 4
+    assert_is(
+        grads, sam_gradient(lambda w: numpy_grad(w) + NORM_LAYER), sam_gradient() + NORM_LAYER
+    )
+
+
+@pytest.mark.parametrize("way", ["hessian", "reverse", "hessian_eigenvalues", "sharpness"])
+def test_nothing_takes_sam_s_gradient_for_that_of_the_loss(way):
+    ways = {"hessian": jax.hessian, "reverse": lambda f: jax.jacrev(jax.jit(jax.grad(f)))}
+    if way not in ways:
+        measure = getattr(pytest.importorskip("sam_optax.analysis"), way)
+        ways[way] = lambda f: functools.partial(measure, f, key=jax.random.key(0))
+    loss = sharpness_aware(lambda w: jnp.arange(1.0, 9.0) @ w**2 / 2)
+    with pytest.raises(ValueError, match="Measure the loss that you wrapped"):
+        ways[way](lambda w: loss(w))(jnp.full(8, 1e-3))
 
 
 def test_a_weight_of_zero_gives_zeros():
@@ -241,6 +318,24 @@ def test_under_shard_map_the_trainer_still_averages(is_traced, axis_name):
 
 
 @pytest.mark.devices
+@pytest.mark.parametrize("axis_name", [None, "data"])
+def test_under_shard_map_the_ascent_may_wait_for_the_trainer_s_weights(axis_name):
+    def loss(params, batch):
+        low = jax.tree.map(lambda x: jnp.asarray(x, jnp.float16), (params, batch))
+        return 2 * problem.loss(*low).astype(jnp.float32), jnp.ones_like(batch[0][:, 0]).sum()
+
+    sam_loss = sharpness_aware(loss, RHO, has_aux=True, axis_name=axis_name, ascent_args=tuple)
+    mesh = jax.sharding.Mesh(jax.devices()[:4], ["data"])
+
+    @functools.partial(jax.shard_map, mesh=mesh, in_specs=(P(), P("data")), out_specs=P())
+    def gradient(params, batch):
+        return jax.grad(lambda p: jnp.divide(*jax.lax.psum(sam_loss(p, batch), "data")))(params)
+
+    grads = flat(jax.jit(gradient)(problem.params(), BATCH))
+    np.testing.assert_allclose(grads, mean_over(4) if axis_name else sam_gradient(), atol=5e-3)
+
+
+@pytest.mark.devices
 def test_under_pmap_it_is_m_sharpness():
     def gradient(params, batch):
         return jax.lax.pmean(jax.grad(sharp)(params, batch), "data")
@@ -277,11 +372,6 @@ def test_split_weights_keep_their_sharding(kind):
             lambda: jax.grad(sharpness_aware(jnp.sum, ascent=sam_optax.smoothed_ascent()))(1.0),
             ValueError,
             "keeps state",
-        ),
-        (
-            lambda: jax.grad(lambda w: sharpness_aware(lambda w: {"a": w, "b": -w})(w)["b"])(1.0),
-            ValueError,
-            "another is differentiated",
         ),
         (
             lambda: jax.grad(sharpness_aware(lambda x, w: x * w), 1)(1.0, 2.0),
