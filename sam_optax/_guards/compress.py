@@ -9,10 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from sam_optax._guards.jaxprs import OUTPUT, equations, named_axes_of, reached
 from sam_optax._numerics import Tree
 from sam_optax._numerics.dtypes import is_float, widen
-from sam_optax._numerics.jax_versions import axis_size, varying_axes
+from sam_optax._numerics.jax_versions import varying_axes
 from sam_optax._numerics.tracing import is_traced
 from sam_optax._params.views import flags_of
 
@@ -52,31 +51,36 @@ def check_gradient_flows(function: Callable[[Tree], Tree], params: Tree, trained
     """Tries the gradient on made-up weights, at once, even under `jit`. `trained` is a view."""
     paths, leaves = zip(*jax.tree.leaves_with_path(params), strict=True)
     places = np.flatnonzero(flags_of(trained, params)).tolist()
+    places = [i for i in places if jnp.result_type(leaves[i]).itemsize > 1]
     tried, size = [], 0
     for i in sorted(places, key=lambda i: np.size(leaves[i])):
-        if size < _MOST_WEIGHTS and jnp.result_type(leaves[i]).itemsize > 1:
+        if size < _MOST_WEIGHTS:
             tried.append(i)
             size += np.size(leaves[i])
 
-    def on_tried(weights: list[jax.Array]) -> list[jax.Array]:
-        given = dict(zip(tried, weights, strict=True))
+    def on(places: list[int], weights: list[jax.Array]) -> list[jax.Array]:
+        given = dict(zip(places, weights, strict=True))
         whole = [given[i] if i in given else _zeros(w) for i, w in enumerate(leaves)]
         result = jax.tree.leaves(function(jax.tree.unflatten(jax.tree.structure(params), whole)))
-        return [result[i] for i in tried]
+        return [result[i] for i in places]
 
     def trials() -> jax.Array:
         draws = int(np.clip(2**14 // size, 1, 256))  # Few weights are drawn many times.
         scales = np.repeat(_SCALES, draws)
-        trial = functools.partial(_trial, on_tried, like)
+        trial = functools.partial(_trial, functools.partial(on, tried), [leaves[i] for i in tried])
         sums = jax.lax.map(trial, (jax.random.split(jax.random.key(0), len(scales)), scales))
         return sums.reshape(len(_SCALES), draws, len(tried), -1).sum(1)
 
-    if not (like := [leaves[i] for i in tried]):
+    if not places:
         return
-    program = jax.make_jaxpr(on_tried)(like).jaxpr
-    if OUTPUT not in reached(program, program.invars):
+    depends, has_gradient = _links(functools.partial(on, places), [leaves[i] for i in places])
+    if not has_gradient.any():
         _refuse("the weights that it is given")
-    if (sums := _run_now(trials)) is None:
+    sums = _run_now(trials)
+    for i in np.compress(depends & ~has_gradient, places):
+        if sums is None or i not in tried:  # Where there are numbers, they decide.
+            _refuse(jax.tree_util.keystr(paths[i]) or "the weights")
+    if sums is None:
         return
     own, kept, slope, response, spread = np.moveaxis(sums, -1, 0)
     follows_weights = response > 8 * np.sqrt(spread)
@@ -85,6 +89,24 @@ def check_gradient_flows(function: Callable[[Tree], Tree], params: Tree, trained
     flows = (own > 0.6 * kept) | (follows_weights & (slope > 0.6 * response))
     for i in np.compress(follows_weights.any(0) & ~flows.any(0), tried):
         _refuse(jax.tree_util.keystr(paths[i]) or "the weights")
+
+
+def _links(function: Callable, like: list[Any]) -> tuple[np.ndarray, np.ndarray]:
+    """For each result, whether it uses the weights, and whether the backward pass uses it."""
+
+    def backward(cotangents: list[jax.Array]) -> Any:
+        return jax.vjp(function, [*map(_zeros, like)])[1](cotangents)
+
+    weights = jax.eval_shape(lambda: [*map(_zeros, like)])
+    forward = jax.make_jaxpr(function)(weights).jaxpr
+    reached = set(map(id, forward.invars))
+    for equation in forward.eqns:
+        if not reached.isdisjoint(map(id, equation.invars)):
+            reached.update(map(id, equation.outvars))
+    program = jax.make_jaxpr(backward)(jax.eval_shape(function, weights)).jaxpr
+    used = [*program.outvars, *(x for equation in program.eqns for x in equation.invars)]
+    depends = np.array([id(x) in reached for x in forward.outvars])
+    return depends, np.isin([*map(id, program.invars)], [*map(id, used)])
 
 
 def _trial(function: Callable, like: list[Any], draw: tuple[jax.Array, jax.Array]) -> jax.Array:
@@ -124,8 +146,7 @@ def _zeros(x: Any) -> Any:
 def _run_now(function: Callable[[], jax.Array]) -> np.ndarray | None:
     """With made-up values for traced ones that it closes over. None if it needs other devices."""
     program = jax.make_jaxpr(function)()
-    axes = (axis for equation, _ in equations(program.jaxpr) for axis in named_axes_of(equation))
-    if any(not isinstance(axis, int | np.integer) and axis_size(axis) for axis in axes):
+    if any(hasattr(effect, "name") for effect in program.effects):  # That of a collective's axis.
         return None
 
     def stand_in(x: jax.Array) -> jax.Array:
