@@ -108,7 +108,7 @@ def test_lora_is_merged_and_the_merged_kernel_is_sparse(make):
     np.testing.assert_allclose(layer.variables[0].value, expected, atol=1e-6)
 
 
-def test_what_lora_rules_out_is_told():
+def test_what_lora_rules_out_is_refused():
     model = keras.Sequential([keras.Input((8,)), layer := layers.Dense(8)])
     layer.quantize("int8")
     layer.enable_lora(2)
