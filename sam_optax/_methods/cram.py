@@ -31,7 +31,7 @@ def cram(
     Args:
         compress: `(params, key) → params`: one from `sam_optax.compression`, or your own. It gets
             the whole tree, frozen leaves too, and must keep its structure, shapes and dtypes.
-        rho: The radius, or an Optax schedule of the step counted from 0. It cannot be `"auto"`.
+        rho: The radius, or an Optax schedule of the step counted from 0. It cannot be steered.
         seed: On step `t` the key is `jax.random.fold_in(jax.random.key(seed), t)`, on every device.
         ascent: The direction of `ε̂`, as in `perturbation`; by default `g/‖g‖`.
         **options: The options that all methods share.

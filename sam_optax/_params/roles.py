@@ -1,6 +1,5 @@
 """What a leaf does in its layer, judged by its name and shape."""
 
-import itertools
 import re
 from collections import defaultdict
 from typing import Any
@@ -28,16 +27,55 @@ def layer_and_name(path: Any) -> tuple[str, str]:
     return layer, name
 
 
-def stacked_flags(stacked: Mask, params: Tree) -> list[bool]:
-    """For each leaf, whether its first axis counts layers."""
-    flags = flags_of_mask(stacked, params, "stacked")
-    for path, w in itertools.compress(jax.tree.leaves_with_path(params), flags):
-        if is_float(w) and not np.ndim(w):
+def full_name(path: Any) -> str:
+    return "/".join(layer_and_name(path)).lstrip("/") or "params"
+
+
+def _declared(stacked: Mask, params: Tree) -> list[bool | int]:
+    """What `stacked` says of each leaf: a bool, or the number of the axis that counts layers."""
+    if not jax.tree.leaves(params):
+        return []
+    if callable(stacked) and all(map(callable, jax.tree.leaves(stacked))):
+        stacked = stacked(params)
+    plain = jax.tree.map(lambda x: False if type(x) is int else x, stacked)
+    found: list[bool | int] = [*flags_of_mask(plain, params, "stacked")]
+    for axis in {x for x in jax.tree.leaves(stacked) if type(x) is int}:
+        mask = jax.tree.map(lambda x, axis=axis: type(x) is int and x == axis, stacked)
+        flags = flags_of_mask(mask, params, "stacked")
+        found = [axis if flag else x for x, flag in zip(found, flags, strict=True)]
+    for (path, w), x in zip(jax.tree.leaves_with_path(params), found, strict=True):
+        if x is not False and is_float(w) and (0 if x is True else x) not in range(np.ndim(w)):
+            what = "leaf" if np.ndim(w) else "scalar"
             raise ValueError(
-                f"`stacked` selects the scalar {jax.tree_util.keystr(path)}, which has no axis of"
-                " layers. It must be True only on leaves that `nn.scan` or `nnx.vmap` has stacked."
+                f"`stacked` selects the {what} {jax.tree_util.keystr(path)}, which has no such axis"
+                " of layers. It must be False except on leaves that `nn.scan` or `nnx.vmap` has"
+                " stacked, and there True or the axis's number, counted from 0."
             )
-    return flags
+    return found
+
+
+def stack_axes(stacked: Mask, params: Tree) -> list[int | None]:
+    """For each leaf, the axis that counts layers, if any. True means the first, if it can be."""
+    declared, blocks = _declared(stacked, params), defaultdict(list)
+    for (path, w), x in zip(jax.tree.leaves_with_path(params), declared, strict=True):
+        if x is True and np.ndim(w) > 1:
+            blocks[layer_and_name(path)[0].rpartition("/")[0]].append(np.shape(w))
+    for block, shapes in blocks.items():
+        if len({x[0] for x in shapes}) > 1 and len({x[1] for x in shapes}) == 1:
+            raise ValueError(
+                f"`stacked=True` means that the first axis counts layers, but the leaves of"
+                f" {block or 'the model'} agree only in their second. Put the axis's number in the"
+                " place of True: 1 for MaxText's stacks, or 0 for stacks of different depths."
+            )
+    return [None if x is False else 0 if x is True else x for x in declared]
+
+
+def _place(path: Any) -> tuple[str, str]:
+    """`layer_and_name`, seen through a wrapper such as Levanter's named arrays."""
+    is_wrapped = path and isinstance(path[-1], jax.tree_util.FlattenedIndexKey)
+    if is_wrapped and (outer := layer_and_name(path[:-1]))[1] in _SCALES | _SHIFTS:
+        return outer
+    return layer_and_name(path)
 
 
 def _is_normalization(layer: str, shapes: dict[str, tuple[int, ...]]) -> bool:
@@ -56,7 +94,7 @@ def _is_normalization(layer: str, shapes: dict[str, tuple[int, ...]]) -> bool:
 
 def roles(params: Tree, stacked: Mask = None) -> list[str]:
     """For each leaf: "norm scale", "norm shift", "matrix", "scale" or "other", as a bias is."""
-    leaves = [(*layer_and_name(path), np.shape(w)) for path, w in jax.tree.leaves_with_path(params)]
+    leaves = [(*_place(path), np.shape(w)) for path, w in jax.tree.leaves_with_path(params)]
     layers: dict[str, dict] = defaultdict(dict)
     for layer, name, shape in leaves:
         if not _STATISTIC.fullmatch(name):
@@ -78,7 +116,7 @@ def roles(params: Tree, stacked: Mask = None) -> list[str]:
             else "other"
         )
 
-    flags = stacked_flags(stacked, params)
+    flags = [x is not False for x in _declared(stacked, params)]
     return [role(*leaf, flag) for leaf, flag in zip(leaves, flags, strict=True)]
 
 

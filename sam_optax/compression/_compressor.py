@@ -11,7 +11,7 @@ from sam_optax._numerics import Tree
 from sam_optax._numerics.mesh_axes import Axes
 from sam_optax._params.masks import Mask
 from sam_optax.compression._levels import Level
-from sam_optax.compression._weights import Weight, weights_of
+from sam_optax.compression._weights import Weight, check_layers_are_apart, weights_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,7 +147,7 @@ def straight_through(
     Args:
         function: From one layer's array to an array of the same shape.
         mask: The leaves to compress, as in `optax.masked`. By default, `weight_mask`.
-        stacked: The leaves whose first axis counts layers, given like `mask`.
+        stacked: The leaves that hold many layers, as in `weight_mask`.
 
     Example:
         >>> import jax, jax.numpy as jnp
@@ -167,6 +167,7 @@ def straight_through(
         return result
 
     def rounded(weights: list[Weight], _: Occasion) -> list[jax.Array]:
+        check_layers_are_apart(weights)
         return [weight.by_layer(lambda w: passing_gradient(checked, w)) for weight in weights]
 
     return of_weights(rounded, mask, stacked)

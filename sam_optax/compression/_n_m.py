@@ -1,15 +1,19 @@
 """N:M pruning, the pattern that sparse matrix units can use."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 
 from sam_optax._numerics.dtypes import scalar_dtype
+from sam_optax._params.layouts import Layout, with_axes
 from sam_optax._params.masks import Mask
 from sam_optax.compression._compressor import Compressor, Occasion, of_weights
 from sam_optax.compression._cutoff import magnitude_bits
-from sam_optax.compression._weights import Axis, Weight, with_axes
+from sam_optax.compression._weights import Weight
+
+Axis = int | Callable[[str, tuple[int, ...]], int | None] | None
 
 
 def prune_n_m(
@@ -23,12 +27,9 @@ def prune_n_m(
         n: How many of a group are kept.
         m: The size of a group, at most 32.
         axis: The axis of a layer's inputs, or a function `(name, shape) → axis or None`. By
-            default it is looked up by the leaf's name and shape.
+            default it is looked up by name and shape, and a leaf that leaves a doubt is refused.
         mask: The leaves to compress, as in `optax.masked`. By default, `weight_mask`.
-        stacked: The leaves whose first axis counts layers, given like `mask`.
-
-    Warns:
-        SAMWarning: When called on a leaf whose axes are neither known nor given.
+        stacked: The leaves that hold many layers, as in `weight_mask`.
 
     Example:
         >>> import jax.numpy as jnp
@@ -43,19 +44,20 @@ def prune_n_m(
             f" got {n!r} and {m!r}."
         )
 
-    def pruned(weight: Weight) -> jax.Array:
+    def pruned(weight: Weight, layout: Layout) -> jax.Array:
         # A depthwise kernel has no axis of inputs, but its channels are on the last but one.
-        (along,) = weight.layout.axes("i") or (len(weight.shape) - 2,)
-        if not weight.shape or weight.shape[along] % m:
+        (along,) = layout.axes("i") or (len(layout.shape) - 2,)
+        if not layout.shape or layout.shape[along] % m:
             raise ValueError(
-                f"{weight.name} has shape {weight.shape}, and groups of {m} do not divide its axis"
+                f"{layout.name} has shape {layout.shape}, and groups of {m} do not divide its axis"
                 f" {along}. Leave it out with `mask=`, as is usual for a first layer, or name"
                 " another `axis=`."
             )
-        return _keep_largest(weight.array, n, m, along + weight.is_stacked)
+        is_after_layers = layout.stack_axis is not None and along >= layout.stack_axis
+        return _keep_largest(weight.array, n, m, along + is_after_layers)
 
     def all_pruned(weights: list[Weight], _: Occasion) -> list[jax.Array]:
-        return list(map(pruned, with_axes(weights, "axis", axis)))
+        return list(map(pruned, weights, with_axes([x.layout for x in weights], "axis", axis)))
 
     return of_weights(all_pruned, mask, stacked)
 

@@ -14,7 +14,7 @@ from sam_optax._params.masks import Mask
 from sam_optax.compression import _cutoff
 from sam_optax.compression._compressor import Compressor, Occasion, of_weights
 from sam_optax.compression._levels import Level
-from sam_optax.compression._weights import Weight
+from sam_optax.compression._weights import Weight, check_layers_are_apart
 
 _exact_cutoff = jax.jit(_cutoff.exact_cutoff)
 
@@ -36,9 +36,9 @@ def prune(
     Args:
         sparsity: The share to prune, from 0 to less than 1. From a list, each key draws one.
         up_to: If given, each key draws a share evenly between `sparsity` and this.
-        by_layer: Whether every leaf loses the same share. By default all are ranked together.
+        by_layer: Whether every layer loses the same share. By default all are ranked together.
         mask: The leaves to compress, as in `optax.masked`. By default, `weight_mask`.
-        stacked: The leaves whose first axis counts layers, given like `mask`.
+        stacked: The leaves that hold many layers, as in `weight_mask`.
 
     Example:
         >>> import jax.numpy as jnp
@@ -50,6 +50,7 @@ def prune(
     def pruned(weights: list[Weight], occasion: Occasion, sparsity: Level) -> list[jax.Array]:
         together = functools.partial(_pruned, sparsity=sparsity, occasion=occasion)
         if by_layer:
+            check_layers_are_apart(weights, occasion.param_axes)
             return [weight.by_layer(lambda w: together([w])[0]) for weight in weights]
         return together([weight.array for weight in weights])
 

@@ -45,7 +45,7 @@ def sparsity(params: Tree, *, mask: Mask = None, stacked: Mask = None) -> Sparsi
     Args:
         params: The parameters, after compression.
         mask: The leaves that count as weights. By default, `weight_mask`.
-        stacked: The leaves whose first axis counts layers, given like `mask`.
+        stacked: The leaves that hold many layers, as in `weight_mask`.
 
     Example:
         >>> import jax.numpy as jnp
@@ -62,5 +62,5 @@ def sparsity(params: Tree, *, mask: Mask = None, stacked: Mask = None) -> Sparsi
     return SparsityReport(
         weights=share([weight.array for weight in weights]),
         model=share(jax.tree.leaves(floats(params))),
-        by_leaf={weight.name: share([weight.array]) for weight in weights},
+        by_leaf={weight.layout.name: share([weight.array]) for weight in weights},
     )

@@ -12,10 +12,11 @@ from sam_optax._guards.arguments import check_integer, check_number
 from sam_optax._numerics.arithmetic import nonzero
 from sam_optax._numerics.dtypes import flush_subnormal, widen
 from sam_optax._numerics.mesh_axes import Axes, splitting_axes
+from sam_optax._params.layouts import Channels, Layout, with_axes
 from sam_optax._params.masks import Mask
 from sam_optax.compression._compressor import Compressor, Occasion, of_weights, passing_gradient
 from sam_optax.compression._levels import Level
-from sam_optax.compression._weights import Channels, Weight, with_axes
+from sam_optax.compression._weights import Weight, check_layers_are_apart
 
 
 def quantize(
@@ -34,17 +35,15 @@ def quantize(
 
     Args:
         bits: From 2 to 16. From a list, each key draws one.
-        by_channel: Whether each output channel has its own steps, or else each leaf.
+        by_channel: Whether each output channel has its own steps, or else each layer.
         channel_axis: The axis of a layer's outputs, a tuple of them, or a function from
-            `(name, shape)` to either or None. By default they are looked up by name and shape.
+            `(name, shape)` to either or None. By default they are looked up by name and shape,
+            and a leaf that leaves a doubt is refused.
         group_size: If given, every run of so many inputs of an output channel has its own steps.
-            The axes of each leaf must then be known or given. With `channel_axis`, the runs start
-            along the last of the other axes.
+            The last run may be short. With `channel_axis`, the runs start along the last of the
+            other axes.
         mask: The leaves to compress, as in `optax.masked`. By default, `weight_mask`.
-        stacked: The leaves whose first axis counts layers, given like `mask`.
-
-    Warns:
-        SAMWarning: When called on a leaf whose axes are neither known nor given.
+        stacked: The leaves that hold many layers, as in `weight_mask`.
 
     Example:
         >>> import jax.numpy as jnp
@@ -61,24 +60,29 @@ def quantize(
     def all_rounded(weights: list[Weight], occasion: Occasion, bits: Level) -> list[jax.Array]:
         steps = bits.draw(occasion.key, lambda b: jnp.asarray(2 ** (b - 1) - 1, jnp.float32))
 
-        def rounded(weight: Weight) -> jax.Array:
-            channels = weight.layout.axes("o") if by_channel else ()
+        def rounded(weight: Weight, layout: Layout) -> jax.Array:
+            channels = layout.axes("o") if by_channel else ()
             split = splitting_axes(weight.array, occasion.param_axes)
-            if split and (channels or group_size or weight.is_stacked):
+            if split and (channels or group_size or layout.stack_axis is not None):
                 raise ValueError(
-                    f"{weight.name} is split by `shard_map`, which hides whether a shard has whole"
+                    f"{layout.name} is split by `shard_map`, which hides whether a shard has whole"
                     " channels or layers. Split it under `jit` instead, or round by tensor."
                 )
             if jnp.iscomplexobj(weight.array):
-                raise TypeError(f"{weight.name} is complex. Leave it out of `quantize`'s `mask`.")
-            block = [1 if i in channels else size for i, size in enumerate(weight.shape)]
-            block = _group(weight, int(group_size)) if group_size else block
-            to_grid = functools.partial(_to_grid, steps=steps, block=block, split=split)
-            return weight.by_layer(functools.partial(passing_gradient, to_grid))
+                raise TypeError(f"{layout.name} is complex. Leave it out of `quantize`'s `mask`.")
+            if group_size:
+                to_grid = functools.partial(_in_groups, layout=layout, size=int(group_size))
+            else:
+                block = [1 if i in channels else size for i, size in enumerate(layout.shape)]
+                to_grid = functools.partial(_to_grid, block=block, split=split)
+            return weight.by_layer(lambda w: passing_gradient(lambda w: to_grid(w, steps), w))
 
+        layouts = [weight.layout for weight in weights]
         if by_channel:
-            weights = with_axes(weights, "channel_axis", channel_axis, may_guess=not group_size)
-        return list(map(rounded, weights))
+            layouts = with_axes(layouts, "channel_axis", channel_axis)
+        else:
+            check_layers_are_apart(weights)
+        return list(map(rounded, weights, layouts))
 
     return of_weights(all_rounded, mask, stacked, bits=Level.of("bits", _check, bits))
 
@@ -87,21 +91,28 @@ def _check(name: str, value: Any) -> None:
     check_number(name, value, 4, "a whole number from 2 to 16", lambda x: x in range(2, 17))
 
 
-def _group(weight: Weight, size: int) -> list[int]:
-    """The shape of one group. It runs along the inputs, and then on over heads or a window."""
-    block, left = [1] * len(weight.shape), size
-    for axis in (*weight.layout.axes("i"), *reversed(weight.layout.axes("hk"))):
-        block[axis] = math.gcd(left, weight.shape[axis])
+def _in_groups(w: jax.Array, steps: jax.Array, layout: Layout, size: int) -> jax.Array:
+    """A group runs along the inputs, and then on over heads or a window."""
+    summed = (*layout.axes("hk"), *layout.axes("i"))
+    block, left = [1] * w.ndim, size
+    for axis in reversed(summed):
+        block[axis] = math.gcd(left, w.shape[axis])
         left //= block[axis]
-        if block[axis] < weight.shape[axis]:
+        if block[axis] < w.shape[axis]:
             break
-    if left > 1:
-        raise ValueError(
-            f"{weight.name} has shape {weight.shape}, and groups of {size} do not divide the"
-            f" inputs on its axes {weight.layout.axes('ihk')}. Choose another `group_size`, or"
-            " leave it out with `mask=`."
-        )
-    return block
+    if left == 1:  # The groups are blocks, so no weight has to move between devices.
+        return _to_grid(w, steps, block, ())
+
+    def by_rows(w: jax.Array, steps: jax.Array) -> jax.Array:
+        moved = jnp.transpose(w, order := (*layout.axes("o"), *summed))
+        rows = moved.reshape(-1, inputs := math.prod(w.shape[axis] for axis in summed))
+        padded = jnp.pad(rows, [(0, 0), (0, -inputs % size)])  # Zeros leave the steps as they are.
+        rows = _to_grid(padded, steps, [1, size], ())[:, :inputs]
+        return jnp.transpose(rows.reshape(moved.shape), [*map(order.index, range(w.ndim))])
+
+    if any((sharding := jax.typeof(w).sharding).spec):  # An Explicit axis cannot be padded.
+        return jax.sharding.auto_axes(by_rows, out_sharding=sharding)(w, steps)
+    return by_rows(w, steps)
 
 
 def _to_grid(w: jax.Array, steps: jax.Array, block: list[int], split: Axes) -> jax.Array:

@@ -5,7 +5,6 @@ import numpy as np
 from jax.extend import core
 
 from sam_optax import compression
-from sam_optax._guards.jaxprs import inner_programs
 from tests import reference
 
 
@@ -25,8 +24,8 @@ def summed_axes(forward, params):
             inputs, results = leaves(operands), []
             if not any(inputs):
                 continue
-            if inner := list(inner_programs(equation)):
-                results = follow(inner[0], inputs)
+            if inner := [x for x in options.values() if hasattr(x, "eqns")]:
+                results = follow(getattr(inner[0], "jaxpr", inner[0]), inputs)
             elif name == "transpose":
                 results = [(inputs[0][0], [inputs[0][1][i] for i in options["permutation"]])]
             elif name in ("convert_element_type", "rev", "copy", "sharding_constraint"):

@@ -81,10 +81,12 @@ def test_levels_are_drawn_evenly_and_can_be_fixed():
 LAYOUTS = [
     ("dense/kernel", (8, 12), 0, (0,)),
     ("conv/kernel", (3, 3, 8, 4), 2, (0, 1, 2)),
+    ("group_conv/kernel", (3, 4, 4), 1, (0, 1)),
     ("conv1d/kernel", (4, 8, 4), 1, (0, 1)),
     ("linear/w", (8, 12), 0, (0,)),
     ("layer.0.dense.weight", (8, 12), 1, (1,)),
-    ("conv1.weight", (4, 8, 3, 3), 1, (1, 2, 3)),
+    ("convs/0/kernel", (3, 8, 4), 1, (0, 1)),
+    ("conv_lstm_cell/recurrent_kernel", (3, 4, 16), 1, (0, 1)),
     ("h.0.mlp.c_fc.weight", (8, 12), 0, (0,)),
     ("h/0/attn/c_attn/kernel", (12, 4), 1, (1,)),
     ("equinox/c_fc/weight", (12, 4), 1, (1,)),
@@ -102,6 +104,27 @@ def test_each_layout_is_pruned_along_its_inputs_and_rounded_by_output(name, shap
     result = np.moveaxis(prune_n_m()({name: tied})[name], inputs, -1).reshape(-1, 4)
     np.testing.assert_array_equal(result, [reference.pruned(g, 0.5, slice(4))[0] for g in groups])
     np.testing.assert_allclose(quantize(3)({name: w})[name], reference.rounded(w, 3, within), 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "size"),
+    [
+        ("kernel", (10, 3), 4),
+        ("kernel", (3, 5), 8),
+        ("conv/kernel", (3, 3, 3, 2), 8),
+        ("attn_vec_einsum/w", (3, 6, 2), 4),
+        ("weight", (3, 10), 4),
+    ],
+)
+def test_the_last_group_is_short_where_the_size_does_not_divide_the_inputs(name, shape, size):
+    def by_output(w):
+        return np.float64(w if name == "weight" else w.reshape(-1, shape[-1]).T)
+
+    w, compress = normal(*shape), quantize(3, group_size=size)
+    groups = np.split(by_output(w), range(size, by_output(w).shape[1], size), 1)
+    expected = np.hstack([reference.rounded(group, 3, 1) for group in groups])
+    np.testing.assert_allclose(by_output(compress({name: w})[name]), expected, atol=1e-6)
+    assert (jax.grad(lambda w: compress({name: w})[name].sum())(w) == 1).all()
 
 
 def test_axes_can_be_named():
@@ -165,6 +188,42 @@ def test_scanned_layers_are_compressed_as_if_kept_apart(make):
     chex.assert_trees_all_close(make(stacked=True)(stack), expected, atol=1e-6)
 
 
+# One layer of MaxText's, and one of plain matrices under the same names.
+HEADS = {"query/kernel": (8, 2, 4), "out/kernel": (2, 4, 8)}
+MATRICES = {"q_proj/kernel": (8, 8), "o_proj/kernel": (8, 8)}
+REST = {"mlp/wi/kernel": (8, 12), "mlp/wo/kernel": (12, 8), "norm/scale": (8,)}
+
+
+@every_kind
+@pytest.mark.parametrize(("shapes", "axis"), [(HEADS, 1), (MATRICES, 0)], ids=["second", "first"])
+def test_a_stack_on_either_axis_is_compressed_layer_by_layer_or_refused(make, shapes, axis):
+    apart = [
+        {name: 100**i * normal(*shape, seed=i) for name, shape in (shapes | REST).items()}
+        for i in range(2)
+    ]
+    stack, expected = (
+        jax.tree.map(lambda *w: np.stack(w, axis), *layers) for layers in (apart, make()(apart))
+    )
+    chex.assert_trees_all_close(make(stacked=axis)(stack), expected, rtol=1e-5)
+    if make is EVERY_KIND["prune"]:  # It ranks all layers together anyway.
+        chex.assert_trees_all_equal(make()(stack), expected)
+    else:
+        with pytest.raises(ValueError, match="pass `stacked=`"):
+            make()(stack)
+    if axis:
+        with pytest.raises(ValueError, match="1 for MaxText"):
+            make(stacked=True)(stack)
+
+
+def test_a_stack_of_vectors_is_not_pruned_or_counted_as_a_matrix():
+    params = {"dense/kernel": normal(3, 4, 4), "input_layernorm/w": normal(3, 4)}
+    for call in (prune(0.5), compression.sparsity):
+        with pytest.raises(ValueError, match=r"input_layernorm/w.*`stacked=False`"):
+            call(params)
+    assert prune(0.5, stacked=True)(params)["input_layernorm/w"].all()
+    assert not prune(0.5, stacked=False)(params)["input_layernorm/w"].all()
+
+
 def test_a_mask_sees_an_nnx_state_as_it_saw_the_parameters_in_training():
     nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     state = nnx.state(nnx.Linear(4, 4, rngs=nnx.Rngs(0)))
@@ -206,8 +265,7 @@ def test_a_mask_masks_the_gradient_and_rounding_passes_it():
         *((lambda x=x: quantize(x), "from 2 to 16") for x in (1, 2.5, 32)),
         (lambda: quantize(4)({"w": 1j * normal(4, 4)}), "complex"),
         *((lambda x=x: quantize(4, group_size=x), "whole number ≥ 2") for x in (1, -1, 2.5, True)),
-        (lambda: quantize(4, group_size=4)({"w": normal(6, 4)}), "groups of 4 do not divide"),
-        (lambda: quantize(4, group_size=8)({"w": normal(4, 4)}), "groups of 8 do not divide"),
+        (lambda: prune(0.5, stacked=2)(normal(4, 4)), "no such axis"),
         (lambda: quantize(4, by_channel=False, group_size=4), "`group_size` has no use"),
         (lambda: quantize(4, channel_axis=(0, 2))(normal(4, 4)), "must be an axis"),
         (lambda: quantize(4, by_channel=False, channel_axis=0), "no use"),

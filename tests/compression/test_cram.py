@@ -223,6 +223,9 @@ def test_the_trial_is_made_once_on_a_bounded_part_and_never_of_our_compressors(m
         for _ in range(2):
             tx.update(params, tx.init(params), params, grad_fn=lambda p: p)
     assert sizes == [[64, 128]]
+    with pytest.raises(ValueError, match=r"to \[0\].*straight-through"):
+        update(lambda p, key: [jnp.round(p[0]), *p[1:]], params)
+    assert update(lambda p, key: [jnp.zeros_like(p[0]), *p[1:]], params)[0][0, 0] == 0.5
 
 
 @pytest.mark.devices
@@ -231,7 +234,7 @@ def test_the_gradient_is_tried_on_a_mesh(kind):
     mesh, w = layouts.make_mesh(kind, data=4), jnp.arange(32.0).reshape(16, 2)
 
     def step(w, function):
-        return update(on_kernel(function), {"kernel": w})["kernel"]
+        return update(on_kernel(function), {"bias": w, "kernel": w})["kernel"]
 
     def by_shard(w, function):
         specs = {"mesh": mesh, "in_specs": P("data"), "out_specs": P("data")}
@@ -240,14 +243,42 @@ def test_the_gradient_is_tried_on_a_mesh(kind):
     def shared(w):  # This cannot be tried on one device.
         return w * (w < jax.lax.pmax(jax.lax.stop_gradient(w).max(), "data"))
 
+    def on_a_shared_grid(w):
+        size = jax.lax.pmax(jax.lax.stop_gradient(w).max(), "data")
+        return jnp.round(w / size) * size
+
     with jax.set_mesh(mesh):
         split = layouts.place(w, mesh, P("data"))
         for each in (step, by_shard):
             with pytest.raises(ValueError, match="straight-through"):
                 jax.jit(each, static_argnums=1)(split, by_einsum)
+        with pytest.raises(ValueError, match=r"to \['kernel'\].*straight-through"):
+            jax.jit(by_shard, static_argnums=1)(split, on_a_shared_grid)
         masked = jax.jit(lambda w: step(w, lambda x: x * (w < 31)))(split)
         for found in (masked, jax.jit(by_shard, static_argnums=1)(split, shared)):
             np.testing.assert_array_equal(found, np.where(np.asarray(w) < 31, w, 15.5))
+
+
+@pytest.mark.devices
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.parametrize("spec", [P(None, "data"), P(None, None, "data")], ids=str)
+def test_a_short_last_group_is_the_same_on_a_mesh(kind, spec):
+    params = {"kernel": np.random.default_rng(0).normal(size=(2, 12, 4)).astype(np.float32)}
+    compress = jax.jit(compression.quantize(4, group_size=8, stacked=True))
+    expected = compress(params)["kernel"]
+    with jax.set_mesh(mesh := layouts.make_mesh(kind, data=4)):
+        found = compress(layouts.place(params, mesh, spec))["kernel"]
+    np.testing.assert_allclose(found, expected, atol=1e-6)
+
+
+@pytest.mark.devices
+def test_the_layers_of_a_stack_that_shard_map_splits_are_not_ranked_together():
+    def prune(w):
+        return compression.prune(0.5, by_layer=True, stacked=True).in_training(w, None, ("data",))
+
+    specs = {"mesh": layouts.make_mesh(data=4), "in_specs": P("data"), "out_specs": P("data")}
+    with pytest.raises(ValueError, match="whole layers"):
+        jax.shard_map(prune, **specs)(jnp.ones((4, 2, 2)))
 
 
 def test_tied_weights_share_their_gradient():

@@ -141,5 +141,7 @@ def test_a_tree_of_stacks_alone_against_numpy():
     ratios = np.linalg.norm(w[:2], axis=1) / np.linalg.norm(g[:2], axis=1)
     wanted = np.append(ratios, 0)[:, None] * g / np.linalg.norm(g)
     np.testing.assert_allclose(ascent.update(g, optax.EmptyState(), w)[0], wanted, rtol=1e-5)
+    on_second_axis = sam_optax.layerwise_ascent(stacked=1).update(g.T, optax.EmptyState(), w.T)[0]
+    np.testing.assert_allclose(on_second_axis.T, wanted, rtol=1e-5)
     with pytest.raises(ValueError, match="selects the scalar"):
         ascent.update(1.0, optax.EmptyState(), 1.0)
