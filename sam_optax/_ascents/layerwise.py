@@ -15,7 +15,7 @@ from sam_optax._numerics.many_leaves import crowds, stack, unstack
 from sam_optax._numerics.mesh_axes import Axes, splitting_axes
 from sam_optax._numerics.norms import norm, norms
 from sam_optax._params.masks import Mask
-from sam_optax._params.roles import stacked_flags
+from sam_optax._params.roles import stack_axes
 
 
 def layerwise_ascent(
@@ -30,7 +30,8 @@ def layerwise_ascent(
     Args:
         max_ratio: The cap on `‖w_l‖/‖g_l‖`, or `None` for no cap.
         stacked: The leaves whose first axis counts layers, as after `nn.scan` or `nnx.vmap`, given
-            like a `mask`. The result is that of the same layers kept apart.
+            like a `mask`. For another axis, put its number in the place of True. The result is that
+            of the same layers kept apart.
 
     Returns:
         A transformation from `g` to `ε̂/ρ`. Its `update` needs `params`.
@@ -49,11 +50,12 @@ def layerwise_ascent(
     def climb(g: Tree, state: optax.OptState, w: Tree, axes: Axes, **_: Any) -> Climb:
         require_params(w, "`layerwise_ascent`")
         (leaves, structure), weights = jax.tree.flatten(g), jax.tree.leaves(w)
-        flags = stacked_flags(stacked, w)
-        of_apart = _norms_apart(leaves, weights, [i for i, x in enumerate(flags) if not x], axes)
-        of_stacks = {
-            i: _norms_by_layer(leaves[i], weights[i], axes) for i, flag in enumerate(flags) if flag
-        }
+        stacks = {i: axis for i, axis in enumerate(stack_axes(stacked, w)) if axis is not None}
+        for i, axis in stacks.items():
+            leaves[i], weights[i] = (jnp.moveaxis(x[i], axis, 0) for x in (leaves, weights))
+        apart = [i for i in range(len(leaves)) if i not in stacks]
+        of_apart = _norms_apart(leaves, weights, apart, axes)
+        of_stacks = {i: _norms_by_layer(leaves[i], weights[i], axes) for i in stacks}
         found = [sizes for _, sizes in (*of_apart, *of_stacks.items())]
         size = norm([g_norms for g_norms, _ in found if g_norms.size])
 
@@ -67,7 +69,8 @@ def layerwise_ascent(
             for i, *sizes in zip(group, unstack(g_norms), wanted, strict=True):
                 leaves[i] = _with_length(leaves[i], *sizes)
         for i, (g_norms, w_norms) in of_stacks.items():
-            leaves[i] = jax.vmap(_with_length)(leaves[i], g_norms, lengths(g_norms, w_norms))
+            by_layer = jax.vmap(_with_length, out_axes=stacks[i])
+            leaves[i] = by_layer(leaves[i], g_norms, lengths(g_norms, w_norms))
         return Climb(jax.tree.unflatten(structure, leaves), size)
 
     return as_ascent(climb)

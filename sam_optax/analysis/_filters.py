@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from sam_optax._params.layouts import Layout, layouts
+from sam_optax._params.layouts import Channels, Layout, layouts, with_axes
 from sam_optax._params.masks import Mask
-from sam_optax._params.roles import roles, stacked_flags
+from sam_optax._params.roles import roles
 from sam_optax.analysis._space import Space
 from sam_optax.analysis._vectors import Vector, random_like
 
@@ -16,7 +16,7 @@ Axes = tuple[int, ...]
 
 
 def filter_directions(
-    space: Space, params: Any, key: jax.Array, axis: int, stacked: Mask
+    space: Space, params: Any, key: jax.Array, axis: Channels, stacked: Mask
 ) -> list[Vector]:
     within = _axes_within_filters(space, params, axis, stacked)
 
@@ -37,23 +37,26 @@ def _normalised(weights: jax.Array, noise: jax.Array, within: Axes | None) -> ja
     return noise * (wanted / found)
 
 
-def _axes_within_filters(space: Space, params: Any, axis: int, stacked: Mask) -> list[Axes | None]:
+def _axes_within_filters(
+    space: Space, params: Any, axis: Channels, stacked: Mask
+) -> list[Axes | None]:
     """For each measured leaf, the axes that one filter spans, or `None` if the leaf stays put."""
     is_matrix = [role == "matrix" for role in space.measured(roles(params, stacked))]
 
     def within(layout: Layout) -> Axes:
-        rank = len(layout.letters)
-        if not -rank <= axis < rank:
-            raise ValueError(f"`filter_axis` is {axis}, but a leaf has {rank} axes.")
-        if axis == -1 and rank > 2:
-            return layout.axes("ik")  # Each of attention's heads has filters of its own.
-        return tuple(i for i in range(rank) if i != axis % rank)
+        given = axis(layout.name, layout.shape) if callable(axis) else None if axis == -1 else axis
+        is_flat = sum(size > 1 for size in layout.shape) < 3
+        if layout.letters is not None:  # Of matrices, only PyTorch's and Equinox's are turned.
+            is_flat = len(layout.shape) == 2 and not layout.name.endswith("weight")
+        if given is None and is_flat and not layout.seems_stacked:
+            given = -1
+        # Each of attention's heads has filters of its own.
+        return with_axes([layout], "filter_axis", given)[0].axes("ik")
 
-    def axes(layout: Layout, is_stacked: bool, has_filters: bool) -> Axes | None:
+    def axes(layout: Layout, has_filters: bool) -> Axes | None:
         if not has_filters and any(is_matrix):
             return None
-        found = within(layout) if has_filters else range(len(layout.letters))
-        return tuple(i + is_stacked for i in found)
+        found = within(layout) if has_filters else range(len(layout.shape))
+        return tuple(i + (layout.stack_axis is not None and i >= layout.stack_axis) for i in found)
 
-    flags = space.measured(stacked_flags(stacked, params))
-    return list(map(axes, space.measured(layouts(params, stacked)), flags, is_matrix))
+    return list(map(axes, space.measured(layouts(params, stacked)), is_matrix))

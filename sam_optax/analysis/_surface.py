@@ -9,6 +9,7 @@ import numpy as np
 
 from sam_optax._guards.arguments import check_number
 from sam_optax._guards.categories import warn
+from sam_optax._params.layouts import Channels
 from sam_optax._params.masks import Mask
 from sam_optax.analysis._batches import BatchWeight
 from sam_optax.analysis._checks import check_count, check_positive
@@ -99,7 +100,7 @@ def loss_surface(
     directions: Sequence[Any] | None = None,
     span: float = 1.0,
     points: int = 25,
-    filter_axis: int = -1,
+    filter_axis: Channels = -1,
     stacked: Mask = None,
     frozen: Mask = None,
     batches: Iterable[Any] | None = None,
@@ -122,10 +123,12 @@ def loss_surface(
         span: The grid runs from `-span` to `span` along each direction.
         points: Grid points along each direction, at most 1,001. An odd number puts one on
             `params`.
-        filter_axis: The axis of a kernel that indexes its output units: -1 in Flax, 0 in Equinox
-            and in PyTorch's checkpoints.
-        stacked: The leaves whose first axis counts layers, given like a mask. Each of their layers
-            has filters of its own, and `filter_axis` counts from the axis after.
+        filter_axis: The axis of a kernel that indexes its output units, or a function as for
+            `quantize`'s `channel_axis`. With -1, a `weight` and any kernel of more than two axes
+            are looked up by name and shape, and such a kernel is refused if that leaves a doubt.
+        stacked: The leaves whose first axis counts layers, given like a mask, or with another
+            axis's number for True. Each layer has filters of its own, and `filter_axis` counts
+            the axes of one layer.
         frozen: The leaves to hold fixed, given like a method's `frozen`.
         batches: A re-iterable of batches to average the loss over. It is read once.
         batch_weight: From a batch to its weight in that average. By default, its length.
