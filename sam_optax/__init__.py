@@ -17,16 +17,12 @@ from sam_optax._ascents.running_mean import RunningMeanState
 from sam_optax._ascents.smoothed import smoothed_ascent
 from sam_optax._ascents.unnormalized import unnormalized_ascent
 from sam_optax._guards.categories import (
-    CopiedParamsWarning,
-    IgnoredArgumentWarning,
-    LocalGradientWarning,
     NoMethodWarning,
-    NothingPerturbedWarning,
     PrecisionWarning,
     SAMWarning,
+    SetupError,
     SetupWarning,
     SingleBatchWarning,
-    UnusedArgumentWarning,
 )
 from sam_optax._guards.named_axes import local_params
 from sam_optax._methods.asam import asam
@@ -45,7 +41,7 @@ from sam_optax._methods.vasso import vasso
 from sam_optax._params.roles import normalization_mask
 from sam_optax._perturbation import PerturbationState, perturbation
 from sam_optax._pickle_paths import keep_pickle_paths as _keep_pickle_paths
-from sam_optax._setup.check import SetupError, SetupReport, check_setup
+from sam_optax._setup.check import SetupReport, check_setup
 from sam_optax._training.sharpness_aware import sharpness_aware
 from sam_optax._training.step import step
 from sam_optax._training.subbatch import subbatch
@@ -61,15 +57,11 @@ __version__ = "0.2.0"
 
 __all__ = [
     "AutoRadius",
-    "CopiedParamsWarning",
     "GradWithAux",
-    "IgnoredArgumentWarning",
-    "LocalGradientWarning",
     "LookSAMState",
     "MomentumSAMState",
     "MonitorState",
     "NoMethodWarning",
-    "NothingPerturbedWarning",
     "PerturbationState",
     "PrecisionWarning",
     "RunningMeanState",
@@ -80,7 +72,6 @@ __all__ = [
     "SetupWarning",
     "SingleBatchWarning",
     "SteeringState",
-    "UnusedArgumentWarning",
     "adaptive_ascent",
     "asam",
     "check_setup",

@@ -1,20 +1,20 @@
 """SAM for Flax Linen: a `TrainState` that hands the second gradient's function to the optimiser."""
 
 import dataclasses
-import inspect
 from collections.abc import Callable
 from typing import Any, Self
 
 import optax
 
-from sam_optax._guards.categories import SetupWarning, warn
+from sam_optax._guards.categories import SetupError
 from sam_optax._guards.known_states import takes_second_gradients
 from sam_optax._numerics import Tree
 from sam_optax._numerics.mesh_axes import AxisName
-from sam_optax._params.views import merge
-from sam_optax._training.chain import frozen_leaves, warn_unless_method, watching_chain
-from sam_optax._training.keywords import accepted, is_used
-from sam_optax._training.step import step
+from sam_optax._training.chain import warn_unless_method, watched
+from sam_optax._training.keywords import check_keywords, is_used, take_named
+from sam_optax._training.plan import plan_step
+from sam_optax._training.step import loss_of
+from sam_optax.frame._gradient_functions import named_by
 
 try:
     from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
@@ -28,6 +28,8 @@ except ModuleNotFoundError as error:
     ) from error
 
 __all__ = ["TrainState"]
+
+_OF_PLAN = "ascent_fraction", "ascent_args", "microbatches", "microbatch_weight", "axis_name"
 
 
 class TrainState(train_state.TrainState):
@@ -48,22 +50,46 @@ class TrainState(train_state.TrainState):
     def take_step(
         self, loss_fn: Callable[..., Any], *args: Any, **keywords: Any
     ) -> tuple[Self, Any]:
-        """`sam_optax.step` on `tx`, `params` and `opt_state`. It does not call `apply_gradients`.
+        """`sam_optax.step` on `tx`, `params` and `opt_state`.
+
+        It ends in `apply_gradients`, so what a subclass adds there, such as a weight average, runs.
 
         Args:
             loss_fn: Called as `loss_fn(params, *args)`.
             *args: The batch, and then anything else that the loss takes.
-            **keywords: As in `sam_optax.step`, such as `has_aux` or `ascent_fraction`.
+            **keywords: As in `sam_optax.step`, such as `has_aux` or `ascent_fraction`. Those that
+                a subclass's `apply_gradients` names go to that.
 
         Returns:
             The next state, and the loss or `(loss, aux)`.
         """
         if OVERWRITE_WITH_GRADIENT in self.params:
             raise ValueError("Flax's FP8 scales are updated by `apply_gradients`, so call that.")
-        params, opt_state, result = step(
-            self.tx, loss_fn, self.params, self.opt_state, *args, **keywords
+        check_keywords(loss_fn, args, keywords, "state.take_step(loss_fn, batch)")
+        has_aux, cuts = keywords.pop("has_aux", False), {x: keywords.pop(x, None) for x in _OF_PLAN}
+        is_overridden = type(self).apply_gradients is not TrainState.apply_gradients
+        own = take_named(self.apply_gradients, keywords) if is_overridden else {}
+        added = dataclasses.fields(self)[len(dataclasses.fields(TrainState)) :]
+        plan = plan_step(
+            self.tx,
+            loss_of(loss_fn, self.params, has_aux, cuts["axis_name"]),
+            self.params,
+            self.opt_state,
+            args,
+            keywords,
+            needs_grads=is_overridden,
+            model_state=tuple(getattr(self, field.name) for field in added),
+            **cuts,
         )
-        return self.replace(step=self.step + 1, params=params, opt_state=opt_state), result
+
+        def update(grads: Tree, state: optax.OptState, params: Tree, **given: Any) -> Any:
+            tx = watched(self.tx, plan.grads, plan.for_method)
+            return tx.update(grads, state, params, **plan.keywords | given)
+
+        bound = self.replace(tx=optax.GradientTransformationExtraArgs(self.tx.init, update))
+        new = bound.apply_gradients(grads=plan.grads, **own).replace(tx=self.tx)
+        loss, aux, _ = plan.outputs()
+        return new, (loss, aux) if has_aux else loss
 
     def apply_gradients(
         self,
@@ -95,14 +121,16 @@ class TrainState(train_state.TrainState):
 
         Warns:
             NoMethodWarning: If given `grad_fn` or `value_fn` while `tx` holds no SAM method.
-            SetupWarning: If the method is not first in its chain, or not the only one.
+
+        Raises:
+            SetupError: If the method is not first in its chain, or not the only one.
         """
         names = {field.name for field in dataclasses.fields(self)}
         fields = {name: x for name, x in kwargs.items() if name in names}
         extra_args = {name: x for name, x in kwargs.items() if name not in names}
-        named = inspect.signature(value_fn).parameters if value_fn and extra_args else ()
+        unclaimed = extra_args.keys() - named_by(value_fn, extra_args).keys()
         if grad_fn or value_fn:
-            _warn_if_overflow_is_missed(self, [getattr(self, name) for name in names])
+            _check_overflow_is_seen(self, [getattr(self, name) for name in names])
         if OVERWRITE_WITH_GRADIENT in self.params:
             if grads is None:
                 raise ValueError("Flax's FP8 scales are updated from `grads`, so pass those.")
@@ -120,10 +148,10 @@ class TrainState(train_state.TrainState):
         def update(updates: Tree, state: optax.OptState, params: Tree) -> Any:
             if grad_fn or value_fn:
                 warn_unless_method(state)
-            for name in extra_args.keys() - {"value", "grad", *named}:
+            for name in unclaimed:
                 # An optimiser ignores what it does not know, so a field's new value would be lost.
                 if not is_used(
-                    name, self.tx, params if grads is None else updates, state, params, given
+                    [name], self.tx, params if grads is None else updates, state, params, given
                 ):
                     raise TypeError(
                         f"`{name}` is no field of this TrainState, and its optimiser does not use"
@@ -131,9 +159,7 @@ class TrainState(train_state.TrainState):
                     )
             if grads is None:  # A baseline that shares the loop has no method to take them.
                 updates = None if takes_second_gradients(state) or not grad_fn else grad_fn(params)
-            with watching_chain(self.tx, updates, state, {}) as met:
-                updates, state = self.tx.update(updates, state, params, **accepted(self.tx, given))
-            return merge(optax.tree.zeros_like(frozen_leaves(met, params)), updates), state
+            return watched(self.tx, updates, {}).update(updates, state, params, **given)
 
         bound = self.replace(tx=optax.GradientTransformation(self.tx.init, update))
         # Flax looks inside the gradients, so it must be given some.
@@ -141,17 +167,16 @@ class TrainState(train_state.TrainState):
         return super(TrainState, bound).apply_gradients(grads=shown, **{"tx": self.tx, **fields})
 
 
-def _warn_if_overflow_is_missed(state: TrainState, fields: list[Any]) -> None:
+def _check_overflow_is_seen(state: TrainState, fields: list[Any]) -> None:
     if (
         any(isinstance(field, DynamicScale) for field in fields)
         and takes_second_gradients(state.opt_state)
         and not optax.tree.get_all_with_path(state.opt_state, "last_finite")
     ):
-        warn(
-            SetupWarning,
+        raise SetupError(
             "`DynamicScale`'s flag knows only of the first gradient, so an overflow in the second"
             " would reach the weights. Use `optax.chain(method, optax.apply_if_finite(optimizer,"
-            " 10))`, and lower the scale unless `optax.tree.get(opt_state, 'last_finite')`.",
+            " 10))`, and lower the scale unless `optax.tree.get(opt_state, 'last_finite')`."
         )
 
 

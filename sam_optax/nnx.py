@@ -7,14 +7,13 @@ import jax
 import jax.numpy as jnp
 
 import sam_optax.linen  # noqa: F401  It says what to install if Flax is missing.
-from sam_optax._guards.categories import NothingPerturbedWarning, warn
+from sam_optax._guards.categories import SetupError
 from sam_optax._guards.named_axes import bound_axes
 from sam_optax._numerics import Tree
 from sam_optax._numerics.mesh_axes import AxisName
-from sam_optax._params.views import merge
-from sam_optax._training.chain import frozen_leaves, warn_unless_method, watching_chain
+from sam_optax._training.chain import warn_unless_method, watched
 from sam_optax._training.evaluation import Loss, Outputs, differentiated, loss_and_aux
-from sam_optax._training.keywords import accepted, check_keywords
+from sam_optax._training.keywords import accepted, check_keywords, take_named
 from sam_optax._training.microbatches import accumulated
 from sam_optax._training.nnx_objects import as_pure, changed_since, contents
 from sam_optax._training.plan import plan_step
@@ -40,7 +39,7 @@ def step(
     ascent_args: Callable[..., Any] | None = None,
     ascent_fraction: Fraction | None = None,
     microbatches: int | None = None,
-    microbatch_weight: Callable[[Tree], Any] | None = None,
+    microbatch_weight: Callable[..., Any] | None = None,
     **extra_args: Any,
 ) -> Any:
     """One step of `optimizer` on `loss_fn(model, *args)`, in place.
@@ -54,7 +53,7 @@ def step(
         model: The model that `optimizer` was made for.
         optimizer: An `nnx.Optimizer` whose `tx` holds a SAM method.
         loss_fn: Returns the scalar loss, or `(loss, aux)`.
-        *args: Passed to `loss_fn`. Any `nnx.Rngs`, modules and metrics among them also advance
+        *args: As in `sam_optax.step`. Any `nnx.Rngs`, modules and metrics among them also advance
             once; they are not trained.
         has_aux: Whether `loss_fn` returns `(loss, aux)`.
         axis_name: As in `sam_optax.step`. The loss and the model's statistics stay local.
@@ -63,16 +62,16 @@ def step(
         ascent_fraction: As in `sam_optax.step`: the share of the batch that `ε̂` is made from.
         microbatches: As in `sam_optax.step`: into how many parts to cut the batch.
         microbatch_weight: As in `sam_optax.step`: from a part to its weight.
-        **extra_args: Passed to `tx.update`, such as `refresh`.
+        **extra_args: Passed to `tx.update`, such as `refresh`. One that nothing uses is an error.
 
     Returns:
         What `loss_fn` returned, at the point that `sam_optax.step` describes.
 
     Warns:
         NoMethodWarning: If the optimiser holds no SAM method.
-        SetupWarning: If the method is not first in its chain, or not the only one.
-        NothingPerturbedWarning: If its `wrt` matches no variable.
-        UnusedArgumentWarning: If given a `value_fn` that nothing would use.
+
+    Raises:
+        SetupError: As `sam_optax.step` does, and if the optimiser's `wrt` matches no variable.
 
     Example:
         >>> import jax.numpy as jnp, optax, sam_optax
@@ -88,14 +87,14 @@ def step(
     params = as_pure(_trained(model, optimizer))
     check_keywords(loss_fn, args, extra_args, "step(model, optimizer, loss_fn, batch)")
     if not jax.tree.leaves(params):
-        warn(
-            NothingPerturbedWarning,
+        raise SetupError(
             f"The optimiser's `wrt={optimizer.wrt!r}` matches no variable of the model, so nothing"
-            " is trained. Use `wrt=nnx.Param`, or a filter that this model's variables match.",
+            " is trained. Use `wrt=nnx.Param`, or a filter that this model's variables match."
         )
     state = as_pure(optimizer.opt_state)
     warn_unless_method(state)
     start = nnx.clone((model, args))
+    own = take_named(optimizer.update, extra_args)
     plan = plan_step(
         optimizer.tx,
         _on_copies(start, loss_fn, has_aux, axis_name),
@@ -109,6 +108,7 @@ def step(
         microbatch_weight=microbatch_weight,
         axis_name=axis_name,
         aux_is_from_w=ascent_args is None,
+        needs_grads=type(optimizer).update is not nnx.Optimizer.update,
     )
     if plan.first:
         nnx.update((model, args), plan.first.changes)
@@ -125,7 +125,8 @@ def step(
         copies = nnx.clone(start)
         nnx.update(copies[0], base)
         loss, axes = _on_copies(copies, loss_fn, has_aux, axis_name), bound_axes(axis_name)
-        gradient = accumulated(loss, params, copies[1], microbatches, microbatch_weight, axes)
+        given = plan.args._replace(all=copies[1])
+        gradient = accumulated(loss, params, given, microbatches, microbatch_weight, axes)
         return gradient(as_before(moved))
 
     grad_fn = plan.for_method["grad_fn"]
@@ -135,10 +136,13 @@ def step(
     # Flax looks for variables in the gradients.
     variables = jax.tree.structure(_trained(model, optimizer))
     grads = jax.tree.unflatten(variables, jax.tree.leaves(plan.grads))
-    with watching_chain(optimizer.tx, grads, state, plan.for_method) as met:
-        optimizer.update(model, grads, **accepted(optimizer, plan.keywords))
+    tx, optimizer.tx = optimizer.tx, watched(optimizer.tx, grads, plan.for_method)
+    try:
+        optimizer.update(model, grads, **accepted(optimizer, plan.keywords | own))
+    finally:
+        optimizer.tx = tx
     loss, aux, changes = plan.outputs()
-    trained = merge(frozen_leaves(met, params), as_pure(_trained(model, optimizer)))
+    trained = as_pure(_trained(model, optimizer))
     if not plan.first:
         nnx.update((model, args), changes)  # The pass may have written back perturbed parameters.
     nnx.update(model, trained)

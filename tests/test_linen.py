@@ -258,6 +258,55 @@ def test_saved_state_continues_bit_for_bit():
         chex.assert_trees_all_equal(jitted(restored, problem.batch(t))[0], state)
 
 
+@pytest.mark.parametrize("as_argument", [True, False], ids=["argument", "closure"])
+def test_statistics_keep_their_shape_under_microbatches(as_argument):
+    @jax.jit
+    @chex.assert_max_traces(n=1)
+    def step(state, x, y):
+        def loss_fn(params, x, y, stats=state.batch_stats):
+            variables = {"params": params, "batch_stats": stats}
+            output, new = state.apply_fn(
+                variables, x, rngs=jax.random.key(0), mutable="batch_stats"
+            )
+            return stateful_problem.loss(output, y), new
+
+        args = (x, y, state.batch_stats) if as_argument else (x, y)
+        state, (_, new) = state.take_step(loss_fn, *args, has_aux=True, microbatches=2)
+        return state.replace(**new)
+
+    chex.clear_trace_counter()
+    # As many examples as BatchNorm has features.
+    state = step(create(SAM.optimizer()), *(x[:4] for x in problem.batch(0)))
+    hidden, _, _ = stateful_problem.forward(problem.W0, 0, 1, slice(4))
+    np.testing.assert_allclose(
+        state.batch_stats["norm"]["mean"], (1 - MOMENTUM) * hidden.mean(0), atol=1e-6
+    )
+    step(state, *(x[:4] for x in problem.batch(1)))
+
+
+@pytest.mark.parametrize("fraction", [None, 1 / 2])
+def test_take_step_runs_a_subclass_s_apply_gradients(fraction):
+    class Averaging(TrainState):
+        average: Any
+        seen: Any
+
+        def apply_gradients(self, *, grads, rate, **kwargs):
+            new = super().apply_gradients(grads=grads, seen=grads, **kwargs)
+            return new.replace(average=optax.incremental_update(new.params, self.average, rate))
+
+    tx, w = SAM.optimizer(), problem.params()
+    state = Averaging.create(apply_fn=None, params=w, tx=tx, average=w, seen=w)
+    new, _ = jax.jit(
+        lambda s: s.take_step(problem.loss, problem.batch(0), ascent_fraction=fraction, rate=0.5)
+    )(state)
+    grad_fns = (problem.numpy_cheap_grad_fns if fraction else problem.numpy_grad_fns)(steps=1)
+    (expected,) = reference.train(reference.sam(RHO), problem.W0, grad_fns)
+    assert_follows([problem.flat(new.params)], expected[None])
+    np.testing.assert_allclose(problem.flat(new.average), (problem.W0 + expected) / 2, atol=1e-6)
+    np.testing.assert_allclose(problem.flat(new.seen), grad_fns[0][0](problem.W0), atol=1e-5)
+    assert (new.step, new.tx) == (1, tx)
+
+
 def test_an_optimiser_without_sam_warns_and_is_the_plain_loop():
     with pytest.warns(UserWarning, match="no SAM method") as caught:
         states = train(problem.base_optimizer())

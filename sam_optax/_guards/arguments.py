@@ -105,6 +105,16 @@ def check_flag(name: str, flag: Any) -> None:
         )
 
 
+def check_update_keywords(keywords: dict[str, Any]) -> None:
+    """A chain gives every keyword to every link, so a method can refuse only this library's own."""
+    ours = {"rho", "frozen", "start_step", "monitor", "probe"}
+    for name in keywords.keys() & {*ours, "ascent_fraction", "ascent_args", "microbatches"}:
+        raise TypeError(
+            f"`update` does not use `{name}`. A method's options are given when it is made, as in"
+            " `sam_optax.sam(rho, frozen=...)`, and those that cut the batch to `sam_optax.step`."
+        )
+
+
 def check_transformation(name: str, value: Any, example: str) -> None:
     if not isinstance(value, optax.GradientTransformation):
         raise TypeError(

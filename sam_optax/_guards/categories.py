@@ -1,4 +1,4 @@
-"""The kinds of warning. Each can be filtered alone, and `SAMWarning` covers them all."""
+"""The error for a set-up that cannot be SAM, and the warnings, which `SAMWarning` all covers."""
 
 import inspect
 import itertools
@@ -6,6 +6,19 @@ import traceback
 import warnings
 
 LIBRARIES = ("sam_optax", "jax", "optax", "flax", "contextlib")
+
+
+class SetupError(ValueError):
+    """The optimiser or the loss is set up so that it cannot be SAM. The message names the fix.
+
+    Example:
+        >>> import jax.numpy as jnp, optax, sam_optax
+        >>> try:
+        ...     sam_optax.check_setup(optax.sgd(0.1), jnp.ones(3), jnp.sum)
+        ... except sam_optax.SetupError as error:
+        ...     print(str(error).split(".")[0])
+        There is no SAM method in the chain
+    """
 
 
 class SAMWarning(UserWarning):
@@ -19,36 +32,16 @@ class SAMWarning(UserWarning):
     """
 
 
-class IgnoredArgumentWarning(SAMWarning):
-    """`grad_fn`, `value_fn` or the loss does not use the parameters that it is given."""
-
-
-class LocalGradientWarning(SAMWarning):
-    """The second gradient is not averaged over the devices, and the method has no `axis_name`."""
-
-
-class CopiedParamsWarning(SAMWarning):
-    """The parameters are typed as differing between shards that must all hold the same ones."""
-
-
-class NothingPerturbedWarning(SAMWarning):
-    """A `mask` or NNX's `wrt` selects no leaf."""
-
-
 class NoMethodWarning(SAMWarning):
     """The optimiser given to a Flax adapter holds no SAM method."""
 
 
 class SetupWarning(SAMWarning):
-    """A training step found something out of place in the chain, or a sub-batch of a poor size."""
-
-
-class UnusedArgumentWarning(SAMWarning):
-    """An argument has no effect on the method."""
+    """A cheap ascent has one example, or far more than the share that was asked for."""
 
 
 class PrecisionWarning(SAMWarning):
-    """The weights or the loss have too few digits for the method or the measure."""
+    """The weights or the loss have too few digits for a measure."""
 
 
 class SingleBatchWarning(SAMWarning):

@@ -1,4 +1,8 @@
-"""Reading a traced function: what its inputs reach, and what it communicates."""
+"""Reading a traced function: what its inputs reach, and what it communicates.
+
+Primitives' names change with JAX's releases, so an equation is known by its form or as one of the
+public objects of `jax.lax`.
+"""
 
 import itertools
 import math
@@ -6,10 +10,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
+from jax import lax
 from jax.extend import core
 
-# These pass their inputs to their inner program one for one.
-_CALLS = ("jit", "pjit", "closed_call", "checkpoint", "remat", "custom_jvp_call", "custom_vjp_call")
+LAYERS = {lax.dot_general_p, lax.conv_general_dilated_p}
 OUTPUT = "the output"
 
 
@@ -29,14 +33,14 @@ def equations(program: core.Jaxpr, scope: str = "") -> Iterator[tuple[core.Jaxpr
             yield from equations(inner, names)
 
 
-def reached(program: core.Jaxpr, sources: Iterable[core.Var]) -> set[str]:
-    """The operations that depend on `sources`, whether or not their results are used."""
-    names, outputs = _follow(program, sources)
-    return names | {OUTPUT} if any(outputs) else names
+def reached(program: core.Jaxpr, sources: Iterable[core.Var]) -> set[Any]:
+    """The primitives that compute from `sources`, whether or not their results are used."""
+    found, outputs = _follow(program, sources)
+    return found | {OUTPUT} if any(outputs) else found
 
 
-def _follow(program: core.Jaxpr, sources: Iterable[core.Var]) -> tuple[set[str], list[bool]]:
-    dependent, names = set(sources), set()
+def _follow(program: core.Jaxpr, sources: Iterable[core.Var]) -> tuple[set[Any], list[bool]]:
+    dependent, primitives = set(sources), set()
 
     def depend(atoms: Iterable[Any]) -> list[bool]:
         return [isinstance(x, core.Var) and x in dependent for x in atoms]
@@ -45,15 +49,29 @@ def _follow(program: core.Jaxpr, sources: Iterable[core.Var]) -> tuple[set[str],
         if not any(inputs := depend(equation.invars)):
             continue
         inner = list(inner_programs(equation))
-        if equation.primitive.name in _CALLS and len(inner[0].invars) == len(inputs):
-            given = itertools.compress(inner[0].invars, inputs)
-            found, outputs = _follow(inner[0], given)
+        if _is_call(equation, inner):
+            found, outputs = _follow(inner[0], itertools.compress(inner[0].invars, inputs))
+            if equation.primitive is lax.scan_p:  # Its carry may hand a value on to any result.
+                outputs = [any(outputs)] * len(outputs)
         else:
-            found = {equation.primitive.name}.union(*(_follow(p, p.invars)[0] for p in inner))
+            found = set() if _is_change_of_type(equation) else {equation.primitive}
+            found = found.union(*(_follow(p, p.invars)[0] for p in inner))
             outputs = [True] * len(equation.outvars)
         dependent.update(itertools.compress(equation.outvars, outputs))
-        names |= found
-    return names, depend(program.outvars)
+        primitives |= found
+    return primitives, depend(program.outvars)
+
+
+def _is_call(equation: core.JaxprEqn, inner: list[core.Jaxpr]) -> bool:
+    """Whether it runs one program on its own inputs, as `jit`, `checkpoint` and `scan` do."""
+    sizes = [(len(x.invars), len(x.outvars)) for x in inner]
+    return sizes == [(len(equation.invars), len(equation.outvars))]
+
+
+def _is_change_of_type(equation: core.JaxprEqn) -> bool:
+    types = [x.aval for x in (*equation.invars, *equation.outvars)]
+    shapes = {getattr(x, "shape", None) for x in types}
+    return len(types) == 2 and len(shapes) == 1 and types[0] != types[1]
 
 
 def named_axes_of(equation: core.JaxprEqn) -> set[Any]:
@@ -75,9 +93,9 @@ def _work(program: core.Jaxpr) -> np.ndarray:
         numbers: Any = equation.params.get("dimension_numbers")
         if inner := [*map(_work, inner_programs(equation))]:
             total += np.max(inner, axis=0) * equation.params.get("length", 1)  # That of a `scan`.
-        elif equation.primitive.name == "dot_general":
+        elif equation.primitive is lax.dot_general_p:
             total[0] += size * math.prod(shapes[0][axis] for axis in numbers[0][0])
-        elif equation.primitive.name == "conv_general_dilated":
+        elif equation.primitive is lax.conv_general_dilated_p:
             total[0] += size * math.prod(shapes[1]) // shapes[1][numbers.rhs_spec[0]]
         else:
             total[1] += size

@@ -1,4 +1,4 @@
-"""A warning for a second gradient that nothing averages over the devices."""
+"""An error for a second gradient that nothing averages over the devices."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -6,39 +6,41 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend import core
 
-from sam_optax._guards.categories import LocalGradientWarning, warn
-from sam_optax._guards.jaxprs import equations, inner_programs, named_axes_of
+from sam_optax._guards.categories import SetupError
+from sam_optax._guards.jaxprs import LAYERS, equations, inner_programs, named_axes_of
 from sam_optax._guards.named_axes import on_vmap
 from sam_optax._numerics import Tree
-from sam_optax._numerics.jax_versions import axis_size
+from sam_optax._numerics.jax_versions import axis_size, varying_axes
 from sam_optax._numerics.mesh_axes import is_tracked, varying_anywhere
 from sam_optax._numerics.tracing import is_traced
 
-_SUMS = (
-    "psum",
-    "psum_invariant",
-    "psum2",
-    "reduce_scatter",
-    "all_gather",
-    "all_gather_invariant",
-    "ppermute",
-)
-_CONTRACTIONS = ("dot_general", "conv_general_dilated", "reduce_sum", "scatter-add")
+_CONTRACTIONS = {*LAYERS, lax.reduce_sum_p, lax.scatter_add_p}
 _SHARED, _CAPTURED, _LOCAL_SUM = range(3)
 _LOCAL = "is each shard's own gradient, so the shards' weights will drift apart"
 _SUMMED = "is summed over the n shards by JAX, not averaged, so the update is n times too large"
 
 
-def _warn(name: str, fault: str, axis: Hashable) -> None:
-    warn(
-        LocalGradientWarning,
+def _refuse(name: str, fault: str, axis: Hashable) -> None:
+    raise SetupError(
         f"The second gradient, from `{name}`, {fault}. It replaces `grads`, so averaging `grads`"
         f" is not enough. Give the method `axis_name={axis!r}` (your map's name for the axis) and"
         " pass it local gradients, or average inside `grad_fn` as you do for `grads`. If the shards"
-        " are separate models, or you reduce the result yourself, say so with `axis_name=()`.",
+        " are separate models, or you reduce the result yourself, say so with `axis_name=()`."
     )
+
+
+def _makes_varying(equation: core.JaxprEqn, axis: Hashable) -> bool:
+    """Whether it only marks a value as differing over `axis`, or is that axis's index."""
+    return axis in named_axes_of(equation) and not any(
+        axis in varying_axes(x.aval) or not is_tracked(axis) for x in equation.invars
+    )
+
+
+def _communicates(equation: core.JaxprEqn, axis: Hashable) -> bool:
+    return axis in named_axes_of(equation) and not _makes_varying(equation, axis)
 
 
 def _locality(program: core.Jaxpr, inputs: dict[Any, int], axis: Hashable) -> list[int]:
@@ -49,21 +51,21 @@ def _locality(program: core.Jaxpr, inputs: dict[Any, int], axis: Hashable) -> li
         return [levels.get(x, _SHARED) if isinstance(x, core.Var) else _SHARED for x in atoms]
 
     for equation in program.eqns:
-        name, given = equation.primitive.name, read(equation.invars)
+        primitive, given = equation.primitive, read(equation.invars)
         level, count = max(given, default=_SHARED), len(equation.outvars)
         found = []
         for inner in inner_programs(equation):
             own = given[len(given) - len(inner.invars) :]
-            if name == "while" or len(own) != len(inner.invars):
+            if primitive is lax.while_p or len(own) != len(inner.invars):
                 own = [level] * len(inner.invars)
             results = _locality(inner, dict(zip(inner.invars, own, strict=True)), axis)
             found += [results] * (len(results) == count)
-        if name in _SUMS and axis in named_axes_of(equation):
+        if _communicates(equation, axis):
             results = [_SHARED] * count
         elif found:
             results = [max(column) for column in zip(*found, strict=True)]
         else:
-            results = [_LOCAL_SUM if level and name in _CONTRACTIONS else level] * count
+            results = [_LOCAL_SUM if level and primitive in _CONTRACTIONS else level] * count
         levels.update(zip(equation.outvars, results, strict=True))
     return read(program.outvars)
 
@@ -82,7 +84,7 @@ def _sums(program: core.Jaxpr, axis: Hashable) -> set[bool]:
     return {
         "transpose" in scope
         for equation, scope in equations(program)
-        if equation.primitive.name in _SUMS and axis in named_axes_of(equation)
+        if _communicates(equation, axis)
     }
 
 
@@ -92,9 +94,7 @@ def _is_summed_by_jax(program: core.Jaxpr, axis: Hashable) -> bool:
     seeds = {
         x
         for equation, scope in steps
-        if equation.primitive.name == "pvary"
-        and axis in named_axes_of(equation)
-        and "jvp" not in scope
+        if _makes_varying(equation, axis) and "jvp" not in scope
         for x in equation.outvars
         if not getattr(x.aval, "shape", ())
     }
@@ -104,7 +104,7 @@ def _is_summed_by_jax(program: core.Jaxpr, axis: Hashable) -> bool:
         for equation, scope in steps
     )
     is_divided = sums == {True} and any(
-        equation.primitive.name == "div"
+        equation.primitive is lax.div_p
         and "jvp" not in scope
         and np.array_equal(getattr(equation.invars[1], "val", 0), axis_size(axis))
         for equation, scope in steps
@@ -119,16 +119,16 @@ def _is_of_vmap(axis: Hashable) -> bool:
     return any(answers)
 
 
-def warn_if_not_averaged(program: core.ClosedJaxpr, axis: Hashable, name: str) -> None:
+def check_averaged(program: core.ClosedJaxpr, axis: Hashable, name: str) -> None:
     """For `pmap` and `shard_map`, where the first gradient's past cannot be seen."""
     if not is_tracked(axis):
         if _stays_local(program, axis) and not _is_of_vmap(axis):
-            _warn(name, _LOCAL, axis)
+            _refuse(name, _LOCAL, axis)
     elif _is_summed_by_jax(program.jaxpr, axis):
-        _warn(name, _SUMMED, axis)
+        _refuse(name, _SUMMED, axis)
 
 
-def warn_if_only_second_is_local(first: Tree, g_s: Tree, name: str) -> None:
-    """For `shard_map`, whose types show that `g_s` differs between shards and `first` not."""
-    for axis in varying_anywhere(g_s) - varying_anywhere(first):
-        _warn(name, _LOCAL, axis)
+def check_second_is_shared(first: Tree, program: core.ClosedJaxpr, name: str) -> None:
+    """For `shard_map`, whose types show if the result differs between shards and `first` not."""
+    for axis in set().union(*map(varying_axes, program.out_avals)) - varying_anywhere(first):
+        _refuse(name, _LOCAL, axis)

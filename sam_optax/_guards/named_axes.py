@@ -1,11 +1,11 @@
-"""Errors and warnings for `axis_name` and `param_axes` that do not fit the enclosing maps."""
+"""Errors for `axis_name` and `param_axes` that do not fit the enclosing maps."""
 
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
 
-from sam_optax._guards.categories import CopiedParamsWarning, warn
+from sam_optax._guards.categories import SetupError
 from sam_optax._numerics import Tree
 from sam_optax._numerics.jax_versions import axis_size, named_device_axes, varying_axes
 from sam_optax._numerics.mesh_axes import Axes, AxisName, as_local, is_tracked, varying_anywhere
@@ -22,7 +22,7 @@ class NamedAxes(NamedTuple):
 
 
 def find_axes(
-    axis_name: AxisName, step_axes: AxisName, param_axes: AxisName, params: Tree, state: Tree
+    axis_name: AxisName, step_axes: AxisName, param_axes: AxisName, params: Tree
 ) -> NamedAxes:
     """`axis_name` is the method's, and `step_axes` that which a `step` was given."""
     devices = named_device_axes()
@@ -36,7 +36,7 @@ def find_axes(
             f" {axis_name!r}. Give it to the method too: `sam_optax.sam(rho,"
             f" axis_name={step_axes!r})`."
         )
-    split = resolve_param_axes(param_axes, params, batch, state)
+    split = resolve_param_axes(param_axes, params, batch)
     # Any `axis_name` says who averages, and so does an ensemble's `param_axes=()`.
     is_settled = axis_name is not None or (param_axes is not None and not split)
     unaveraged = () if is_settled else tuple(axis for axis in devices if axis not in split)
@@ -66,9 +66,7 @@ def bound_axes(names: AxisName, argument: str = "axis_name") -> Axes:
     return axes
 
 
-def resolve_param_axes(
-    param_axes: AxisName, params: Tree, batch_axes: Axes = (), state: Tree = None
-) -> Axes:
+def resolve_param_axes(param_axes: AxisName, params: Tree, batch_axes: Axes = ()) -> Axes:
     """The axes that split one model's parameters: as given, or else read from their types."""
     if param_axes is None:
         axes = tuple(sorted(varying_anywhere(floats(params)), key=str))
@@ -76,16 +74,13 @@ def resolve_param_axes(
         axes = bound_axes(param_axes, "param_axes")
     # A copy on each shard and a slice on each have the same type, and slices must not be averaged.
     for axis in set(axes) & set(batch_axes):
-        message = (
+        raise SetupError(
             f"`params` differ over the axis {axis!r}, but with `axis_name` each shard must hold"
             " the same ones. Pass the replicated parameters, not the result of `local_params`."
             " If each shard holds an equal copy, say so with `param_axes=()`. If each holds a"
             " slice (FSDP), leave `axis_name` out."
         )
-        if param_axes is not None or axis in varying_anywhere(state):
-            raise ValueError(message)
-        warn(CopiedParamsWarning, f"{message} They are taken to be equal copies.")
-    return tuple(axis for axis in axes if axis not in batch_axes)
+    return axes
 
 
 def on_vmap(trees: tuple[Tree, ...], report: Callable[..., None]) -> None:

@@ -1,1 +1,1 @@
-"""The check of a whole set-up: what stands around a method in its chain, and what it does."""
+"""`check_setup`: the real step, run a few times, for what no trace can show."""

@@ -1,41 +1,35 @@
-"""`check_setup`: a dry run of the chain, and then a few real steps to report on."""
+"""`check_setup`: a few real steps, and a report of them."""
 
 import dataclasses
-import warnings
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 import optax
 
 from sam_optax._ascents.masked import perturbed_leaves
-from sam_optax._guards.arguments import check_function
-from sam_optax._guards.categories import IgnoredArgumentWarning
+from sam_optax._guards.categories import SetupError
 from sam_optax._guards.inspection import inspect
-from sam_optax._guards.interception import Description
+from sam_optax._guards.interception import Description, replacing_methods
+from sam_optax._guards.jaxprs import OUTPUT, reached
 from sam_optax._guards.known_states import method_states
 from sam_optax._guards.shapes import check_arrays_only
 from sam_optax._numerics import Tree
-from sam_optax._numerics.mesh_axes import Axes, AxisName
-from sam_optax._params.views import floats, trained_weights
-from sam_optax._setup.dry_run import DryRun
-from sam_optax._setup.faults import faults, perturbed_flags
-from sam_optax._setup.trial import trial
+from sam_optax._numerics.arithmetic import add_scaled
+from sam_optax._numerics.mesh_axes import Axes, AxisName, batch_mean
+from sam_optax._numerics.norms import norm
+from sam_optax._params.views import floats, merge, trained_weights
+from sam_optax._setup.cutting import check_cutting
+from sam_optax._training.chain import ORDER
+from sam_optax._training.evaluation import loss_and_aux
+from sam_optax._training.step import loss_of, step
 from sam_optax.frame._auto_radius import auto_settings
-from sam_optax.frame._frozen import Frozen
+from sam_optax.frame._frozen import Frozen, is_numeric
+from sam_optax.frame._offset_method import eval_params
 
-
-class SetupError(ValueError):
-    """What `check_setup` raises. Its message names each fault and the fix.
-
-    Example:
-        >>> import jax.numpy as jnp, optax, sam_optax
-        >>> try:
-        ...     sam_optax.check_setup(optax.sgd(0.1), jnp.ones(3), jnp.sum)
-        ... except sam_optax.SetupError as error:
-        ...     print(str(error).split(".")[0])
-        There is no SAM method in the chain
-    """
+_STEPS, _MOST_STEPS = 3, 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,12 +39,13 @@ class SetupReport:
     Attributes:
         method: The name of the function that made the method.
         radius: Its `rho` on the last of the trial steps.
-        is_steered: Whether that is `rho="auto"`, which starts tiny and grows.
+        is_steered: Whether that is `rho="auto"` or `"held_out"`, which starts tiny and grows.
         perturbed_leaves: How many arrays are perturbed.
         leaves: How many floating-point arrays there are.
         perturbed_parameters: How many numbers are perturbed.
         parameters: How many floating-point numbers there are.
-        gradients_per_step: The mean from `start_step` on, if the method's counter decides.
+        gradients_per_step: The mean from `start_step` on, if the method's counter decides. A
+            cheap ascent counts by its share of the batch.
         start_step: The first step with a second gradient.
         state_bytes: The size of the whole optimiser's state.
         method_state_bytes: The method's share of that.
@@ -76,13 +71,12 @@ class SetupReport:
 
     def __str__(self) -> str:
         radius = "a radius that steers itself" if self.is_steered else f"radius {self.radius:.3g}"
-        cheaper = ", with no cheap ascent" if self.is_steered else ""
         start = f", from step {self.start_step:,}" if self.start_step else ""
         return (
             f"Method: {self.method}, with {radius}{start}\n"
             f"Perturbed: {self.perturbed_leaves:,} of {self.leaves:,} leaves,"
             f" {self.perturbed_parameters:,} of {self.parameters:,} parameters\n"
-            f"Gradients a step: {self.gradients_per_step:.3g}{cheaper}\n"
+            f"Gradients a step: {self.gradients_per_step:.3g}\n"
             f"State: {self.state_bytes:,} bytes, {self.method_state_bytes:,} of them the method's"
         )
 
@@ -90,29 +84,27 @@ class SetupReport:
 def check_setup(
     tx: optax.GradientTransformation,
     params: Tree,
-    loss_fn: Callable[[Tree], jax.Array],
-    *,
+    loss_fn: Callable[..., Any],
+    *args: Any,
     axis_name: AxisName = None,
     **extra_args: Any,
 ) -> SetupReport:
-    """Tries a whole optimiser for a few steps, and says what it does or what is wrong with it.
+    """Runs `step` a few times, and says what it does or what is wrong with it.
 
-    A method cannot see what stands around it in a chain. This call watches what reaches the method
-    and what becomes of its result, so it also judges transformations of your own. It finds
-    clipping, decay, freezing or an optimiser before the method, accumulation around it, two
-    methods or none, no optimiser, a mask that selects nothing, frozen leaves that move, and
-    anything that changes the updates of `momentum_sam`.
+    Beside what `step` refuses, it finds what only running can show: no method, no optimiser, a
+    radius of 0, and weights that are not finite. If the step cuts the batch, it also compares
+    gradients, and finds a loss that is no mean over examples and rows that refer to each other.
 
-    Call it once, outside `jit` and any map over devices. It compiles a training step and changes
-    nothing. A data-parallel set-up is run as one shard.
+    Call it once, outside `jit` and any map over devices, with a batch that fits in memory whole.
+    It changes nothing. A data-parallel set-up is run as one shard.
 
     Args:
         tx: The whole optimiser, as the training loop uses it.
         params: The parameters.
-        loss_fn: From parameters to the scalar loss on one batch.
+        loss_fn: The loss, as `step` takes it.
+        *args: The batch and the loss's other arguments, as `step` takes them.
         axis_name: Any axes that `loss_fn` averages over, as synchronised BatchNorm does.
-        **extra_args: Keywords that `tx.update` needs, other than `value`, `grad` and
-            `value_fn`, which are supplied.
+        **extra_args: The step's keywords, such as `has_aux`, `ascent_fraction` or `microbatches`.
 
     Returns:
         A `SetupReport`.
@@ -129,70 +121,124 @@ def check_setup(
         Gradients a step: 2
         State: 40 bytes, 12 of them the method's
     """
-    if not hasattr(tx, "init") or not hasattr(tx, "update"):
-        raise TypeError(f"Call `check_setup(tx, params, loss_fn)`, but `tx` is {tx!r}.")
-    check_function("loss_fn", loss_fn, "lambda p: loss(p, batch)")
-    sizes = [w.size for w in jax.tree.leaves(floats(trained_weights(params)))]
+    if not hasattr(tx, "init") or not hasattr(tx, "update") or not callable(loss_fn):
+        raise TypeError("Call `check_setup(tx, params, loss_fn, batch)`, in that order.")
+    w = trained_weights(params)
+    sizes = [x.size for x in jax.tree.leaves(floats(w))]
     if not sizes:
         raise SetupError("`params` has no floating-point array. Pass the model's parameters.")
     check_arrays_only(params)
-
-    shapes = jax.eval_shape(lambda: params)
-    dry_run = DryRun(tx, shapes, extra_args)
-    found = faults(dry_run, shapes)
-    if dry_run.methods and not (perturbed := perturbed_flags(dry_run.methods[0], shapes)).any():
-        found.append("`mask` selects nothing. It must be True on the leaves to perturb.")
-    if found:
-        raise SetupError("\n".join(found))
-
-    method = dry_run.methods[0]
+    method, start = _method_and_state(tx, params)
     own_axes = tuple(jax.tree.leaves(method.axis_name))
-    axes = tuple({*own_axes, *jax.tree.leaves(axis_name)})
-    with warnings.catch_warnings(action="error", category=IgnoredArgumentWarning):
-        try:
-            _check_loss(loss_fn, trained_weights(params), method, axes)
-            run = trial(tx, axes, own_axes, params, loss_fn, extra_args)
-        except IgnoredArgumentWarning as warning:
-            raise SetupError(str(warning).replace("`grad_fn`", "`loss_fn`")) from None
-    if not run.is_finite:
-        raise SetupError(
-            "The loss or the weights are not finite after a few steps. Check that `loss_fn` and its"
-            " gradient are finite at `params`, then lower `rho` or the learning rate."
+    compiled = functools.partial(_as_one_shard, (*own_axes, *jax.tree.leaves(axis_name)))
+    has_aux, passes = extra_args.get("has_aux", False), []
+    keywords = {"axis_name": own_axes or None, "refresh": None if method.optimizer else True}
+
+    @compiled
+    def take_step(view: Tree, state: optax.OptState, sign: float) -> tuple[Tree, Any, jax.Array]:
+        def watched_loss(w: Tree, *given: Any) -> Any:
+            share = _size(given[:1]) / _size(args[:1]) if _size(args[:1]) else 1
+            jax.debug.callback(lambda: passes.append(share))
+            value, aux = loss_and_aux(loss_fn(w, *given), has_aux, "loss_fn")
+            # The indices make the loss the one shard's own, as a method with an `axis_name` wants.
+            value = (sign + sum(map(jax.lax.axis_index, own_axes))) * value
+            return (value, aux) if has_aux else value
+
+        new, state, output = step(
+            tx, watched_loss, merge(view, params), state, *args, **keywords | extra_args
         )
-    (own,) = method_states(run.state)
+        return floats(new), state, batch_mean(output[0] if has_aux else output, own_axes)
+
+    def run(sign: float) -> tuple[Tree, optax.OptState, float]:
+        """The first move, the last state, and the mean cost of a step that climbs."""
+        view, state, first = floats(params), start, None
+        passes.clear()
+        for taken in range(1, _MOST_STEPS + 1):
+            view, state, value = take_step(view, state, sign)
+            if sign > 0 and not np.isfinite(value + norm(view, ())):
+                raise SetupError(
+                    "The loss or the weights are not finite after a few steps. Check that `loss_fn`"
+                    " and its gradient are finite at `params`, then lower `rho` or the step size."
+                )
+            if first is None or not norm(first, ()):
+                new = floats(eval_params(state, merge(view, params))) if method.optimizer else view
+                first = add_scaled(trained_weights(new), -1, floats(w))
+            if taken >= _STEPS and method_states(state)[0].step:  # It may wait for an accumulation.
+                break
+        jax.effects_barrier()
+        return first, state, sum(passes) / taken
+
+    loss = loss_of(loss_fn, params, has_aux, None)
+    perturbed = perturbed_leaves(method.mask, Frozen(method.frozen, w).trained)
+    try:
+        # Only here does a loss that closes over the parameters hold the arrays that it is given.
+        compiled(
+            lambda: inspect(lambda p: loss.gradient(p, args, None)[0], "loss_fn", w, perturbed)
+        )()
+        program = take_step.trace(floats(params), start, 1.0).jaxpr.jaxpr
+    except NameError as error:
+        error.add_note("If `loss_fn` averages over devices, pass `check_setup` that `axis_name=`.")
+        raise
+    weights = program.replace(outvars=program.outvars[: len(jax.tree.leaves(floats(params)))])
+    if OUTPUT not in reached(weights, program.invars[-1:]):
+        raise SetupError(
+            "No leaf is ever updated. `optax.freeze` and `optax.selective_transform` take a"
+            " function for True, so give them a tree of bools: `freeze_mask=frozen(params)`."
+        )
+    move, state, cost = run(1.0)
+    # Decay and noise cancel between the moves on the loss and on its negative.
+    g = compiled(lambda w: loss.gradient(w, args, None)[0])(w)
+    if optax.tree.vdot(g, add_scaled(move, -1, run(-1.0)[0])).real > 0:
+        place = "inside" if method.optimizer else "after"
+        raise SetupError(
+            f"Updates go up the gradient: there is no optimiser {place} `{method.name}`, or there"
+            " are two. Give every leaf one, such as `optax.adamw(1e-3)`."
+        )
+    parts, weight = extra_args.get("microbatches"), extra_args.get("microbatch_weight")
+    if parts or extra_args.get("ascent_fraction"):
+        check_cutting(loss, w, args, parts, weight, compiled)
     # An injected schedule may start at 0.
-    if run.rho == 0 and not _has_injected_schedule(run.state):
+    if is_numeric(method.rho) and method.rho == 0 and not _has_injected_schedule(state):
         raise SetupError("`rho` is 0, so nothing is perturbed. Start at `rho=0.05`.")
+
+    (own,) = method_states(state)
     return SetupReport(
         method=method.name,
         radius=float(own.radius),
         is_steered=auto_settings(method.rho) is not None,
-        perturbed_leaves=int(perturbed.sum()),
+        perturbed_leaves=len(jax.tree.leaves(perturbed)),
         leaves=len(sizes),
-        perturbed_parameters=int(perturbed @ sizes),
+        perturbed_parameters=_size(perturbed),
         parameters=sum(sizes),
-        gradients_per_step=run.gradients_per_step,
-        start_step=run.start_step,
-        state_bytes=_bytes(run.state),
+        gradients_per_step=1 + (cost - 1) / int(method.period),
+        start_step=int(method.start_step),
+        state_bytes=_bytes(state),
         method_state_bytes=_bytes(own) - _bytes(getattr(own, "inner_state", ())),
     )
 
 
-def _check_loss(loss_fn: Callable, w: Tree, method: Description, axes: Axes) -> None:
-    perturbed = perturbed_leaves(method.mask, Frozen(method.frozen, w).trained)
+def _method_and_state(tx: Any, params: Tree) -> tuple[Description, optax.OptState]:
+    methods: list[Description] = []
 
-    def check() -> None:
-        if getattr(loss_fn(w), "shape", None) != ():
-            raise TypeError(
-                "`loss_fn` must return the scalar loss alone: try `lambda p: loss(p)[0]`."
-            )
-        inspect(loss_fn, "loss_fn", w, perturbed)  # Here a closure holds these very arrays.
+    def noted(method: Description) -> optax.GradientTransformationExtraArgs:
+        methods.append(method)
+        return method.tx
 
-    try:
-        jax.make_jaxpr(check, axis_env=[(axis, 1) for axis in axes])()
-    except NameError as error:
-        error.add_note("If `loss_fn` averages over devices, pass `check_setup` that `axis_name=`.")
-        raise
+    with replacing_methods(noted), jax.disable_jit():  # A cached `init` would not meet the method.
+        state = tx.init(params)
+    if not methods:
+        raise SetupError(f"There is no SAM method in the chain. Put one first: {ORDER}.")
+    return methods[0], state
+
+
+def _as_one_shard(axes: Axes, function: Callable) -> Any:
+    for axis in dict.fromkeys(axes):
+        function = jax.vmap(function, None, None, axis_name=axis, axis_size=1)
+    return jax.jit(function)
+
+
+def _size(tree: Tree) -> int:
+    return sum(getattr(x, "size", 0) for x in jax.tree.leaves(tree))
 
 
 def _has_injected_schedule(state: optax.OptState) -> bool:

@@ -23,6 +23,8 @@ class Loss(NamedTuple):
     gradient: Callable[[Tree, tuple, Any], tuple[Tree, Outputs]]
     # From some changes to the values that they replace.
     before: Callable[[Any], Any] | None = None
+    # The forward pass alone. It tells which of several arguments hold examples.
+    evaluate: Callable[[Tree, tuple, Any], Outputs] | None = None
 
 
 def differentiated(evaluate: Callable[[Tree, tuple, Any], Outputs], axis_name: AxisName) -> Loss:
@@ -35,7 +37,7 @@ def differentiated(evaluate: Callable[[Tree, tuple, Any], Outputs], axis_name: A
         grads, outputs = jax.grad(value, has_aux=True)(floats(params))
         return conjugate(grads), outputs
 
-    return Loss(gradient)
+    return Loss(gradient, evaluate=evaluate)
 
 
 def loss_and_aux(output: Any, has_aux: bool, name: str) -> tuple[jax.Array, Any]:

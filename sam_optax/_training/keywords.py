@@ -1,21 +1,24 @@
-"""Passing keywords to optimisers, some of which take none."""
+"""Passing keywords to optimisers, which ignore in silence those that they do not know."""
 
 import difflib
 import inspect
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
 
 import jax
 import optax
 
-from sam_optax._guards.categories import UnusedArgumentWarning, warn
-from sam_optax._guards.inspection import traced
 from sam_optax._guards.interception import Description, replacing_methods
-from sam_optax._guards.jaxprs import reached
 from sam_optax._numerics import Tree
 
-# An optimiser ignores the keywords that it does not know, and so would hide a misspelling of these.
-_KNOWN = {"ascent_fraction", "microbatches", "microbatch_weight", "axis_name", "refresh"}
+_OF_STEP = [
+    "has_aux",
+    "ascent_fraction",
+    "microbatches",
+    "microbatch_weight",
+    "axis_name",
+    "refresh",
+]
 
 
 def accepted(tx: Any, keywords: dict[str, Any]) -> dict[str, Any]:
@@ -25,27 +28,47 @@ def accepted(tx: Any, keywords: dict[str, Any]) -> dict[str, Any]:
     return {name: x for name, x in keywords.items() if takes_all or name in taken}
 
 
+class _Useless:
+    """Any use of it raises, even a comparison."""
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise TypeError
+
+    __bool__ = __eq__ = __str__ = _refuse
+
+
 def is_used(
-    name: str, tx: Any, grads: Tree, state: optax.OptState, params: Tree, keywords: dict[str, Any]
+    names: Iterable[str], tx: Any, grads: Tree, state: optax.OptState, params: Tree, keywords: dict
 ) -> bool:
-    """Whether one of the keywords may enter the optimiser's arithmetic. The method is left out."""
+    """Whether the optimiser needs any of these keywords. The method is left out."""
 
     def idle(method: Description) -> optax.GradientTransformationExtraArgs:
         if method.optimizer:
             return method.tx
         return method.tx._replace(update=lambda grads, state, *_, **__: (grads, state))
 
-    def update(value: Tree) -> Any:
+    given = accepted(tx, keywords | dict.fromkeys(names, _Useless()))
+    try:
         with replacing_methods(idle):
-            given = accepted(tx, {**keywords, name: value})
-            return jax.tree.leaves(tx.update(grads, state, params, **given))
+            jax.eval_shape(lambda: tx.update(grads, state, params, **given))
+    except Exception:  # If the fault lies elsewhere, the real update raises it again.
+        return True
+    return False
 
-    program = traced(update, keywords[name])
-    return program is None or bool(reached(program.jaxpr, program.jaxpr.invars))
+
+def refuse_unused(name: str) -> NoReturn:
+    meant = "".join(
+        f" Did you mean `{x}`?" for x in difflib.get_close_matches(name, _OF_STEP, 1, 0.8)
+    )
+    raise TypeError(
+        f"Neither the step nor the optimiser uses `{name}`.{meant} A method's options, such as"
+        " `rho` and `frozen`, are given when it is made. The loss gets its arguments by position,"
+        " or from `functools.partial`."
+    )
 
 
 def check_keywords(loss_fn: Callable, args: tuple, keywords: dict[str, Any], usage: str) -> None:
-    """Refuses the keywords of a step that would be lost."""
+    """Refuses the keywords of a step that are meant for the loss, or that would replace it."""
     if not callable(loss_fn):
         raise TypeError(
             f"`loss_fn` must be a function, as in `{usage}`, but got a {type(loss_fn).__name__}."
@@ -56,12 +79,14 @@ def check_keywords(loss_fn: Callable, args: tuple, keywords: dict[str, Any], usa
             f"Keywords go to the optimiser, so `loss_fn` would not get {sorted(lost)}. Pass them by"
             " position, or bind them with `functools.partial`."
         )
-    fix = "`step` takes both gradients from `loss_fn`, so leave it out."
     for name in keywords.keys() & {"grad_fn", "ascent_grad_fn"}:
-        raise TypeError(f"`{name}` cannot be given: {fix} For a cheap ascent, pass `ascent_args`.")
-    # A line search in the chain needs all three.
-    if "value_fn" in keywords and not {"value", "grad"} <= keywords.keys():
-        warn(UnusedArgumentWarning, f"The method ignores `value_fn`: {fix}")
-    for name in keywords.keys() - _KNOWN:
-        for meant in difflib.get_close_matches(name, _KNOWN, 1, cutoff=0.8):
-            warn(UnusedArgumentWarning, f"`step` only passes `{name}` on. Did you mean `{meant}`?")
+        raise TypeError(
+            f"`{name}` cannot be given: `step` takes both gradients from `loss_fn`, so leave it"
+            " out. For a cheap ascent, pass `ascent_args`."
+        )
+
+
+def take_named(function: Callable, keywords: dict[str, Any]) -> dict[str, Any]:
+    """Removes and returns the keywords that the user's own override names."""
+    names = inspect.signature(function).parameters.keys() & keywords.keys()
+    return {name: keywords.pop(name) for name in names}

@@ -1,6 +1,8 @@
 """A batch's gradient, accumulated over its parts in the memory of one."""
 
 import functools
+import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,37 +16,38 @@ from sam_optax._numerics.dtypes import cast_like, is_float, widen
 from sam_optax._numerics.jax_versions import varying_axes
 from sam_optax._numerics.mesh_axes import Axes, as_local, as_varying, batch_mean
 from sam_optax._params.views import floats, is_variable
+from sam_optax._training.batch import Arguments
 from sam_optax._training.evaluation import Loss, Outputs
-from sam_optax._training.subbatch import count_examples
+from sam_optax._training.subbatch import count_examples, explicit_shards, is_key
 
-Weight = Callable[[Tree], Any]
+Weight = Callable[..., Any]
 
 
 def accumulated(
     loss: Loss,
     w: Tree,
-    args: tuple,
+    args: Arguments,
     microbatches: int | None,
     weight: Weight | None,
     batch_axes: Axes,
+    model_state: tuple = (),
 ) -> Callable[[Tree], tuple[Tree, Outputs]]:
-    """From parameters like `w` to the gradient of the parts' weighted mean loss."""
+    """From parameters like `w` to the gradient of the parts' weighted mean loss.
+
+    `model_state` has trees that the loss may close over, and whose next values may be in its aux.
+    """
     if microbatches is None and weight is None:
-        return lambda params: loss.gradient(params, args, None)
+        return lambda params: loss.gradient(params, args.all, None)
     count = microbatches or 1
-    if (examples := count_examples(args[0])) % count:
-        raise ValueError(
-            f"`microbatches={count}` must divide the batch's {examples} examples. Pad the batch,"
-            " and give the padding no weight in the loss and in `microbatch_weight`."
-        )
-    shares = _shares(args[0], count, weight, batch_axes)
+    size = _size_of_part(args.batch, count)
+    shares = _shares(args.batch, count, weight, batch_axes)
 
     def on_part(params: Tree, index: Any, changes: Any) -> tuple[Tree, Outputs]:
-        part, others = _part(args[0], count, index), args[1:]
-        if count > 1:  # With one key for all, every part would have the same dropout mask.
-            part = jax.tree.map(lambda x: x if np.shape(x) else _folded(x, index), part)
-            others = jax.tree.map(lambda x: _folded(x, index), others, is_leaf=is_variable)
-        return loss.gradient(params, (part, *others), changes)
+        part = args.with_batch(_part(args.batch, count, index))
+        # With one key for all, every part would have the same dropout mask.
+        return loss.gradient(
+            params, (with_new_keys(part, index) if count > 1 else part).all, changes
+        )
 
     start = None
     if loss.before:  # This pass only shows what changes, and `jit` drops it.
@@ -67,10 +70,52 @@ def accumulated(
         zeros = jax.tree.map(jnp.zeros_like, widen(floats(params)))
         zeros = as_varying(zeros, varying_axes(shares))
         (total, changes), (values, aux) = jax.lax.scan(add_part, (zeros, start), jnp.arange(count))
-        aux = jax.tree.map(lambda x: x[0], aux) if microbatches is None else aux
+        if microbatches is None:
+            aux = jax.tree.map(lambda x: x[0], aux)
+        else:
+            aux = _with_one_state(aux, (*args.others, *model_state), size)
         return cast_like(total, floats(params)), Outputs(values.sum(), aux, changes)
 
     return gradient
+
+
+def _size_of_part(batch: Tree, count: int) -> int:
+    size, rest = divmod(examples := count_examples(batch), count)
+    if rest:
+        raise ValueError(
+            f"`microbatches={count}` must divide the batch's {examples} examples. Pad the batch,"
+            " and give the padding no weight in the loss and in `microbatch_weight`."
+        )
+    if size % (shards := math.lcm(*map(explicit_shards, jax.tree.leaves(batch)))):
+        raise ValueError(
+            f"`microbatches={count}` makes parts of {size} examples, which the {shards} devices"
+            f" that split the batch cannot share. Choose one that divides {examples // shards}."
+        )
+    return size
+
+
+def _with_one_state(aux: Tree, states: tuple, size: int) -> Tree:
+    """The stacked `aux`, in which what is the next value of one of `states` is the parts' mean."""
+
+    def form(tree: Tree, start: int = 0) -> list[tuple]:
+        leaves = jax.tree.leaves_with_path(tree)
+        return [(jax.tree_util.keystr(at), np.shape(x)[start:], is_float(x)) for at, x in leaves]
+
+    def is_telling(form: list[tuple]) -> bool:
+        """Scalars may well be metrics, and a lone array of a part's length its predictions."""
+        return any(shape and (path or shape[0] != size) for path, shape, _ in form)
+
+    def is_state(tree: Tree) -> bool:
+        return form(tree, 1) in forms
+
+    def mean(x: jax.Array) -> jax.Array:
+        # A part that is all padding may have statistics of 0/0. Counters agree between the parts.
+        return jnp.nanmean(widen(x), 0).astype(x.dtype) if is_float(x) else x[0]
+
+    forms = [*filter(is_telling, map(form, states))] if jax.tree.leaves(aux) else []
+    return jax.tree.map(
+        lambda x: jax.tree.map(mean, x) if is_state(x) else x, aux, is_leaf=is_state
+    )
 
 
 def _part(batch: Tree, count: int, index: Any) -> Tree:
@@ -85,12 +130,19 @@ def _part(batch: Tree, count: int, index: Any) -> Tree:
     return jax.tree.map(take, batch)
 
 
-def _shares(batch: Tree, count: int, weight: Weight | None, batch_axes: Axes) -> jax.Array:
+def _shares(batch: tuple, count: int, weight: Weight | None, batch_axes: Axes) -> jax.Array:
     """Each part's factor. Their sum is 1, or under `axis_name` it is 1 in the mean over shards."""
     dtype = jnp.result_type(float)
     if weight is None:
         return jnp.full(count, 1 / count, dtype)
-    weights = jax.lax.map(lambda index: weight(_part(batch, count, index)), jnp.arange(count))
+    try:
+        inspect.signature(weight).bind(*batch)
+    except TypeError:
+        raise TypeError(
+            f"`microbatch_weight` is given a part of each argument that holds examples, here"
+            f" {len(batch)}. For a loss of `x` and `y`, write `lambda x, y: (y >= 0).sum()`."
+        ) from None
+    weights = jax.lax.map(lambda index: weight(*_part(batch, count, index)), jnp.arange(count))
     if getattr(weights, "shape", None) != (count,):
         raise ValueError(
             "`microbatch_weight` must give one number for a part of the batch, as"
@@ -106,11 +158,22 @@ def _change(share: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
     return keep_if(share != 0, new, old) if is_statistic else new
 
 
+def with_new_keys(args: Arguments, index: Any) -> Arguments:
+    """With `index` folded into every key but those of single examples."""
+
+    def fold(tree: Tree) -> Tree:
+        return jax.tree.map(lambda x: _folded(x, index), tree, is_leaf=is_variable)
+
+    batch = jax.tree.map(lambda x: x if np.shape(x) else fold(x), args.batch)
+    rest = tuple(None if i in args.places else fold(x) for i, x in enumerate(args.all))
+    return args._replace(all=rest).with_batch(batch)
+
+
 def _folded(x: Any, index: Any) -> Any:
-    """A key or an array of keys for one part. Anything else stays as it is."""
+    """A key or an array of keys, typed or raw. Anything else stays as it is."""
     if is_variable(x) or not hasattr(x, "dtype"):  # NNX's streams advance by themselves.
         return x
-    if jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
-        return jax.vmap(jax.random.fold_in, (0, None))(x.ravel(), index).reshape(x.shape)
-    is_key = x.dtype == jnp.uint32 and x.shape == jax.eval_shape(jax.random.PRNGKey, 0).shape
-    return jax.random.fold_in(x, index) if is_key else x
+    one = () if is_key(x) else jax.eval_shape(jax.random.PRNGKey, 0).shape
+    if one and (x.dtype != jnp.uint32 or x.shape[-1:] != one):
+        return x
+    return jax.vmap(jax.random.fold_in, (0, None))(x.reshape(-1, *one), index).reshape(x.shape)

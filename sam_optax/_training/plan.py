@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import optax
 
 from sam_optax._guards.arguments import check_function, check_integer
-from sam_optax._guards.categories import UnusedArgumentWarning, warn
 from sam_optax._guards.known_states import method_states, states_of_kind, takes_second_gradients
 from sam_optax._guards.named_axes import bound_axes
 from sam_optax._numerics import Tree
@@ -19,8 +18,9 @@ from sam_optax._numerics.jax_versions import INLINE
 from sam_optax._numerics.mesh_axes import AxisName, as_local, batch_mean
 from sam_optax._numerics.tracing import is_staging
 from sam_optax._params.views import floats, merge, trained_weights
+from sam_optax._training.batch import Arguments, find_batch
 from sam_optax._training.evaluation import Loss, Outputs
-from sam_optax._training.keywords import accepted, is_used
+from sam_optax._training.keywords import accepted, is_used, refuse_unused
 from sam_optax._training.microbatches import Weight, accumulated
 from sam_optax._training.subbatch import (
     Fraction,
@@ -45,6 +45,7 @@ class Plan(NamedTuple):
     keywords: dict[str, Any]
     for_method: dict[str, Any]  # These are among the keywords, unless a line search refuses them.
     first: Outputs | None  # `None` with a cheap ascent, where the method takes every gradient.
+    args: Arguments
 
     def outputs(self) -> Outputs:
         return self.first or self.for_method["grad_fn"].aux
@@ -64,27 +65,46 @@ def plan_step(
     microbatch_weight: Weight | None = None,
     axis_name: AxisName = None,
     aux_is_from_w: bool = True,
+    needs_grads: bool = False,
+    model_state: tuple = (),
 ) -> Plan:
+    """`needs_grads` asks for true `grads` even with a cheap ascent. `jit` drops them if unused."""
     _check(args, ascent_fraction, ascent_args, microbatches, microbatch_weight)
+    climbs, keywords = takes_second_gradients(state), dict(keywords)
+    # A plain optimiser ignores what is meant for a method, so that a baseline can share the loop.
+    for_method = {name: keywords.pop(name, None) for name in ("refresh", "param_axes")}
+    for_method = {name: x for name, x in for_method.items() if x is not None}
+    if (
+        method_states(state)
+        and not climbs
+        and (ascent_fraction or ascent_args or "refresh" in for_method)
+    ):
+        raise TypeError(
+            "`momentum_sam` climbs along its momentum on every step, and has no ascent to cheapen"
+            " or to skip. Leave out `ascent_fraction`, `ascent_args` and `refresh`."
+        )
+    if not climbs:
+        ascent_fraction = ascent_args = None
     if ascent_fraction == "auto":
         passes = 2 if states_of_kind(state, MonitorState) else 1  # Measuring takes one more.
         if passes * count_of_part(args[0], "auto") >= count_examples(args[0]):
             ascent_fraction = None
     axes, w = bound_axes(axis_name), trained_weights(params)
+    is_cut = ascent_fraction or microbatches or microbatch_weight
+    given_args = find_batch(loss, as_local(w, axes), args) if is_cut else Arguments(args)
 
-    def gradient_on(args: tuple, parts: int | None) -> Callable[[Tree], tuple[Tree, Outputs]]:
-        gradient = accumulated(loss, w, args, parts, microbatch_weight, axes)
+    def gradient_on(args: Arguments, parts: int | None) -> Callable[[Tree], tuple[Tree, Outputs]]:
+        gradient = accumulated(loss, w, args, parts, microbatch_weight, axes, model_state)
         return _traced_once(gradient) if is_staging() else gradient
 
-    whole, cheap = gradient_on(args, microbatches), None
-    if (ascent_fraction or ascent_args) and takes_second_gradients(state):
+    whole, cheap = gradient_on(given_args, microbatches), None
+    if ascent_fraction or ascent_args:
         if ascent_fraction:
-            small = subbatch(args[0], ascent_fraction), *args[1:]
+            count = method_states(state)[0].step
+            small = given_args.with_batch(subbatch(given_args.batch, ascent_fraction, count))
         else:
-            small = arguments_for_ascent(ascent_args, args)
-        cheap = gradient_on(small, microbatches and _parts_of(small, args, microbatches))
-    elif (ascent_fraction or ascent_args) and method_states(state):
-        warn(UnusedArgumentWarning, "`momentum_sam` climbs along its momentum: it has no ascent.")
+            small = given_args._replace(all=arguments_for_ascent(ascent_args, args))
+        cheap = gradient_on(small, microbatches and _parts_of(small.all, args, microbatches))
 
     def value_fn(point: Tree) -> jax.Array:
         """The shards' mean loss. Its gradient is their mean too, which `pmap` would not make it."""
@@ -95,7 +115,7 @@ def plan_step(
 
     grad_fn = StepGradient(whole)
     grad_fn.aux_is_from_w = aux_is_from_w
-    for_method: dict[str, Any] = {"grad_fn": grad_fn}
+    for_method["grad_fn"] = grad_fn
     if cheap:
         for_method["ascent_grad_fn"] = lambda point: cheap(point)[0]
     if axis_name is not None:
@@ -104,15 +124,19 @@ def plan_step(
     given = {"value": jnp.zeros(()), "grad": zeros, "value_fn": value_fn, **keywords}
     if not states_of_kind(state, _LINE_SEARCHES):
         given |= for_method
-    if cheap and ("value" in keywords or not is_used("value", tx, zeros, state, params, given)):
-        return Plan(zeros, accepted(tx, given), for_method, None)
+    for name in keywords:
+        if not is_used([name], tx, zeros, state, params, given):
+            refuse_unused(name)
+    stand_ins = {"value", "grad"} - keywords.keys()
+    if cheap and not needs_grads and not is_used(stand_ins, tx, zeros, state, params, given):
+        return Plan(zeros, accepted(tx, given), for_method, None, given_args)
 
     view, outputs = whole(as_local(w, axes))
     local, mean = merge(view, zeros), merge(batch_mean(view, axes), zeros)
     given |= {"value": batch_mean(outputs.loss, axes), "grad": mean, **keywords}
     # A method averages for itself, after each shard has made its own perturbation.
     grads = local if method_states(state) else mean
-    return Plan(grads, accepted(tx, given), for_method, None if cheap else outputs)
+    return Plan(grads, accepted(tx, given), for_method, None if cheap else outputs, given_args)
 
 
 def _traced_once(gradient: Callable[[Tree], Any]) -> Callable[[Tree], Any]:

@@ -8,9 +8,9 @@ import optax
 from sam_optax._guards.shapes import check_arrays_only
 from sam_optax._numerics import Tree
 from sam_optax._numerics.mesh_axes import AxisName
-from sam_optax._params.views import floats, merge, others, select
-from sam_optax._training.chain import frozen_leaves, watching_chain
-from sam_optax._training.evaluation import Outputs, differentiated, loss_and_aux
+from sam_optax._params.views import floats, merge, select
+from sam_optax._training.chain import watched
+from sam_optax._training.evaluation import Loss, Outputs, differentiated, loss_and_aux
 from sam_optax._training.keywords import check_keywords
 from sam_optax._training.plan import plan_step
 from sam_optax._training.subbatch import Fraction
@@ -28,7 +28,7 @@ def step(
     ascent_fraction: Fraction | None = None,
     ascent_args: Callable[..., Any] | None = None,
     microbatches: int | None = None,
-    microbatch_weight: Callable[[Tree], Any] | None = None,
+    microbatch_weight: Callable[..., Any] | None = None,
     axis_name: AxisName = None,
     **extra_args: Any,
 ) -> tuple[Tree, optax.OptState, Any]:
@@ -42,35 +42,38 @@ def step(
         loss_fn: Returns the scalar loss, or `(loss, aux)`.
         params: A tree of arrays. Those that are `frozen`, or not floating-point, stay as they are.
         state: The optimiser's state, at first `tx.init(params)`.
-        *args: The batch, and then anything else that the loss takes, such as a key or BatchNorm's
-            statistics. Only the batch is ever cut.
+        *args: The batch, as one tree or as several arguments such as `x, y`, and then whatever else
+            the loss takes, such as a key or BatchNorm's statistics. Only the batch is ever cut.
         has_aux: Whether `loss_fn` returns `(loss, aux)`.
         ascent_fraction: For a cheap ascent: the share of the batch that `ε̂` is made from, as in
-            `subbatch`. `"auto"` chooses it, and takes the whole batch if a part would save nothing.
+            `subbatch`, with other rows on each step. `"auto"` chooses the share, and takes the
+            whole batch if a part would save nothing.
         ascent_args: The general form of that: from `args` to a tuple of those that `ε̂` is made
             with, such as `lambda batch, key: (shorter(batch), key)`.
         microbatches: Cuts the batch into this many parts, and accumulates their gradients in the
             memory of one. Part `i` has examples `i`, `i + microbatches`, and so on. It gets
             `jax.random.fold_in(key, i)` for each key in `args`, the same in every pass. After
-            the batch, an array like those of `jax.random.PRNGKey` counts as a key too.
-            The parts' aux is stacked on a new leading axis.
-        microbatch_weight: From a part of the batch to its weight, such as its count of tokens, for
-            a loss that divides by that. A part of weight 0 adds nothing, even if its loss is 0/0.
-            With `axis_name` each shard's loss is also multiplied by its weight over the mean one.
+            the batch, `uint32` arrays that end like `jax.random.PRNGKey`'s count as keys too.
+            What in the aux has the form of such an argument, as new statistics have, is the parts'
+            mean. The rest is stacked on a new leading axis.
+        microbatch_weight: From a part of each of the batch's arguments to that part's weight, such
+            as its count of tokens, for a loss that divides by that. A part of weight 0 adds
+            nothing, even if its loss is 0/0. With `axis_name` each shard's loss is also multiplied
+            by its weight over the mean one.
         axis_name: The data-parallel axis of `pmap`, `shard_map` or `vmap`; give the method the
             same. `loss_fn` is then the shard's own loss, and the gradients are averaged. The loss
             and aux that come back stay local, and the loss's `pmean` is the whole batch's.
-        **extra_args: Passed to `tx.update`, such as `refresh`. An optimiser that wants
-            `value`, `grad` or `value_fn` gets them without this.
+        **extra_args: Passed to `tx.update`, such as `refresh`. One that nothing uses is an error.
+            An optimiser that wants `value`, `grad` or `value_fn` gets them without this.
 
     Returns:
         The new parameters, the new state, and the loss or `(loss, aux)`. Those come from the old
         parameters `w` if the method needs the whole batch's gradient there, and otherwise, as for
         `sam` with a cheap ascent, from `w + ε̂`.
 
-    Warns:
-        SetupWarning: If the method is not first in its chain, or not the only one.
-        IgnoredArgumentWarning: If `loss_fn` does not use the parameters that it is given.
+    Raises:
+        SetupError: If the method is not first in its chain or not the only one, or if `loss_fn`
+            does not use the parameters that it is given.
 
     Example:
         >>> import jax.numpy as jnp, optax, sam_optax
@@ -82,14 +85,9 @@ def step(
     if not hasattr(tx, "update") or not hasattr(tx, "init"):
         raise TypeError(f"Call `{_USAGE}`, but `tx` is a {type(tx).__name__}.")
     check_keywords(loss_fn, args, extra_args, _USAGE)
-    check_arrays_only(params)
-
-    def evaluate(params: Tree, args: tuple, _: None) -> Outputs:
-        return Outputs(*loss_and_aux(loss_fn(params, *args), has_aux, "loss_fn"))
-
     plan = plan_step(
         tx,
-        differentiated(evaluate, axis_name),
+        loss_of(loss_fn, params, has_aux, axis_name),
         params,
         state,
         args,
@@ -100,9 +98,18 @@ def step(
         microbatch_weight=microbatch_weight,
         axis_name=axis_name,
     )
-    with watching_chain(tx, plan.grads, state, plan.for_method) as met:
-        updates, state = tx.update(plan.grads, state, params, **plan.keywords)
-    view = others(floats(params), frozen_leaves(met, params))
+    update = watched(tx, plan.grads, plan.for_method).update
+    updates, state = update(plan.grads, state, params, **plan.keywords)
+    view = floats(params)
     params = merge(optax.apply_updates(view, select(updates, view)), params)
     loss, aux, _ = plan.outputs()
     return params, state, (loss, aux) if has_aux else loss
+
+
+def loss_of(loss_fn: Callable[..., Any], params: Tree, has_aux: bool, axis_name: AxisName) -> Loss:
+    check_arrays_only(params)
+
+    def evaluate(params: Tree, args: tuple, _: None) -> Outputs:
+        return Outputs(*loss_and_aux(loss_fn(params, *args), has_aux, "loss_fn"))
+
+    return differentiated(evaluate, axis_name)

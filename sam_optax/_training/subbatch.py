@@ -4,6 +4,7 @@ import math
 from typing import Any, Literal, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from sam_optax._guards.arguments import check_number
@@ -31,7 +32,10 @@ def count_examples(batch: Tree) -> int:
     if len(set(lengths.values())) != 1 or 0 in lengths.values():
         raise ValueError(
             "`batch` must hold arrays with one and the same number of examples on their leading"
-            f" axis, but the lengths are {lengths}. Keep other arrays outside it."
+            f" axis, but the lengths are {lengths}. Pass what is no example, such as a key, after"
+            " it. Graphs and other batches that have no such axis cannot be cut by rows: for a"
+            " cheap ascent give `ascent_args`, a function that returns a smaller batch, and"
+            " accumulate with `optax.MultiSteps` after the method."
         )
     return max(lengths.values())
 
@@ -43,17 +47,19 @@ def count_of_part(batch: Tree, fraction: Fraction) -> int:
     return shards * max(1, round(total * share / shards))
 
 
-def subbatch(batch: Tree, fraction: Fraction) -> Tree:
+def subbatch(batch: Tree, fraction: Fraction, step: int | jax.Array = 0) -> Tree:
     """That share of the examples of every array in `batch`, and at least one.
 
-    They are spread evenly along the leading axis, and are the same on every call, so shuffle the
-    data as usual. A batch that is split over devices stays evenly split with no communication: the
-    number of examples is then rounded to a multiple of the number of devices.
+    They are spread evenly along the leading axis. A batch that is split over devices stays evenly
+    split with no communication: the number of examples is then rounded to a multiple of the number
+    of devices.
 
     Args:
         batch: A tree of arrays of one length. Scalars, such as a `jax.random.key`, pass through.
         fraction: A Python number above 0 and at most 1. `"auto"` is a sixteenth, but eight examples
             at least.
+        step: The count of steps so far, which may be traced. The rows move with it, so that every
+            row has its turn.
 
     Returns:
         A tree like `batch`.
@@ -71,17 +77,43 @@ def subbatch(batch: Tree, fraction: Fraction) -> Tree:
     if fraction != "auto":
         _warn_of_count(count, total, float(fraction), count_shards(batch))
     blocks = math.gcd(total, count)
-    rows = np.arange(count // blocks) * total // count
+    size = total // blocks
+    first = _first_row(step, size)
+    rows = (first + np.arange(count // blocks) * total // count) % size
 
     def take(x: Any) -> Any:
         if not getattr(x, "shape", ()):
             return x
+        if is_key(x):  # Older JAX cannot `take` from keys.
+            return jax.random.wrap_key_data(
+                take(jax.random.key_data(x)), impl=jax.random.key_impl(x)
+            )
         # Block by block, so that no example leaves its device.
-        by_block = x.reshape(blocks, total // blocks, *x.shape[1:])
-        taken = by_block[:, :1] if len(rows) == 1 else by_block.take(rows, axis=1)
+        by_block = x.reshape(blocks, size, *x.shape[1:])
+        if isinstance(x, np.ndarray) and not is_traced(first):
+            taken = by_block.take(rows, axis=1)
+        elif len(rows) == 1:
+            taken = jax.lax.dynamic_slice_in_dim(
+                by_block, first, 1, 1, allow_negative_indices=False
+            )
+        else:
+            taken = jnp.take(by_block, rows, axis=1, mode="clip")
         return taken.reshape(count, *x.shape[1:])
 
     return jax.tree.map(take, batch)
+
+
+def _first_row(step: Any, size: int) -> Any:
+    """By the golden ratio. In a plain cycle, a method that climbs every k-th step sees few rows."""
+    golden = 0x9E3779B9
+    if not is_traced(step):
+        return (int(step) * golden % 2**32 >> 16) * size >> 16
+    share = step.astype(jnp.uint32) * np.uint32(golden) >> 16
+    return (share * size >> 16).astype(jnp.int32)
+
+
+def is_key(x: Any) -> bool:
+    return hasattr(x, "dtype") and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
 def _warn_of_count(count: int, total: int, fraction: float, shards: int) -> None:
@@ -111,10 +143,17 @@ def _shards(x: Any) -> int:
         return 1
     if not is_traced(x):
         return x.shape[0] // x.sharding.shard_shape(x.shape)[0]
-    sharding = jax.typeof(x).sharding
+    mesh = jax.typeof(x).sharding.mesh
     # Types do not say which of a mesh's automatic axes split an array, so allow for them all.
-    axes = [*sharding.mesh.auto_axes, *jax.tree.leaves(tuple(sharding.spec)[:1])]
-    return math.prod(sharding.mesh.shape[axis] for axis in axes)
+    return explicit_shards(x) * math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
+
+
+def explicit_shards(x: Any) -> int:
+    """Into how many parts the explicit axes of a mesh split the leading axis."""
+    if not isinstance(x, jax.Array):
+        return 1
+    sharding = jax.typeof(x).sharding
+    return math.prod(sharding.mesh.shape[a] for a in jax.tree.leaves(tuple(sharding.spec)[:1]))
 
 
 def arguments_for_ascent(ascent_args: Any, args: tuple) -> tuple:

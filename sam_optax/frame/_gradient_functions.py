@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from sam_optax._guards.arguments import check_function
+from sam_optax._guards.arguments import check_function, check_update_keywords
 from sam_optax._guards.named_axes import check_local
 from sam_optax._numerics import Tree
 from sam_optax._numerics.arithmetic import conjugate
@@ -29,10 +29,8 @@ class GradientFunctions(NamedTuple):
     second: Callable[..., tuple[Tree, Any]]  # `whole`, but for `through`. It also gets the `Step`.
     cheap: Callable[[Tree], tuple[Tree, Any]] | None
     name: str  # The user's name for `whole`.
-    is_pure: bool  # Whether it is safe to trace `whole` once more. A lambda may have side effects.
     aux_is_from_w: bool = False  # Whether a pass at `w`, if there is one, gives the aux.
     base: Base | None = None
-    is_cheap_pure: bool = False
 
     def between(
         self, before: Callable[[Tree], Tree], after: Callable[[Tree, str], Tree]
@@ -119,33 +117,32 @@ def read_functions(
 ) -> tuple[GradientFunctions, GradWithAux | None]:
     """The functions, and who wants the aux if the method is to take every gradient itself."""
     holder, name = grad_fn if isinstance(grad_fn, GradWithAux) else None, "grad_fn"
-    # The results of `jax.grad` and `jax.jit` have this attribute.
-    is_pure = hasattr(holder.function if holder else grad_fn, "__wrapped__")
+    keywords = named_by(value_fn, extra_args)
+    check_update_keywords({k: x for k, x in extra_args.items() if k not in keywords})
     if grad_fn is None and value_fn is not None:
-        grad_fn = _differentiated(value_fn, trained, batch_axes, extra_args)
-        name, is_pure = "value_fn", True
+        grad_fn, name = _differentiated(value_fn, trained, batch_axes, keywords), "value_fn"
     if ascent_grad_fn is not None:
         check_function("ascent_grad_fn", ascent_grad_fn, "jax.grad(lambda p: loss(p, small))")
     whole = holder.function if holder else lambda params: (grad_fn(params), None)
     cheap = ascent_grad_fn and (lambda params: (ascent_grad_fn(params), None))
-    functions = GradientFunctions(whole, lambda params, _: whole(params), cheap, name, is_pure)
-    functions = functions._replace(is_cheap_pure=hasattr(ascent_grad_fn, "__wrapped__"))
+    functions = GradientFunctions(whole, lambda params, _: whole(params), cheap, name)
     if not isinstance(holder, StepGradient):
         return functions, holder
     from_w = holder.aux_is_from_w or not cheap
-    functions = functions._replace(
-        name="loss_fn", is_pure=True, aux_is_from_w=from_w, base=holder.base
-    )
+    functions = functions._replace(name="loss_fn", aux_is_from_w=from_w, base=holder.base)
     return functions, holder if cheap else None
 
 
+def named_by(value_fn: Callable | None, keywords: dict[str, Any]) -> dict[str, Any]:
+    """As in Optax's line searches, `value_fn` gets those of the keywords that it names."""
+    names = list(inspect.signature(value_fn).parameters)[1:] if value_fn and keywords else []
+    return {name: keywords[name] for name in names if name in keywords}
+
+
 def _differentiated(
-    value_fn: Callable, trained: Tree, batch_axes: Axes, extra_args: dict[str, Any]
+    value_fn: Callable, trained: Tree, batch_axes: Axes, keywords: dict[str, Any]
 ) -> Callable[[Tree], Tree]:
     """The gradient in the leaves that `trained` has."""
-    # As in Optax's line searches, `value_fn` gets those of the keywords that it names.
-    names = list(inspect.signature(value_fn).parameters)[1:] if extra_args else []
-    keywords = {name: extra_args[name] for name in names if name in extra_args}
 
     def loss(view: Tree, params: Tree) -> jax.Array:
         value = value_fn(merge(view, params), **keywords)

@@ -1,15 +1,11 @@
 """From the arguments of `update` to the core's `Inputs`, checked."""
 
-import operator
 from typing import Any
 
-import jax
-
-from sam_optax._guards.inspection import inspect, warn_of_ignored_argument
+from sam_optax._guards.inspection import inspect
 from sam_optax._guards.named_axes import NamedAxes
 from sam_optax._guards.shapes import check_gradient
 from sam_optax._numerics import Tree
-from sam_optax._numerics.tracing import is_staging
 from sam_optax._params.views import floats, select
 from sam_optax.frame._gradient_functions import GradientFunctions
 from sam_optax.frame._step import Step
@@ -41,9 +37,8 @@ def inputs_of(
         assert functions.cheap is not None
         return checked("The result of `ascent_grad_fn`", *functions.cheap(point))
 
-    if is_staging() and (functions.is_pure or axes.unaveraged):
-        inspect(lambda point: whole(point)[0], functions.name, params, perturbed, axes, grads)
-    if is_staging() and functions.is_cheap_pure:
+    inspect(lambda point: whole(point)[0], functions.name, params, perturbed, axes, grads)
+    if functions.cheap and functions.name != "loss_fn":  # A step makes both from one loss.
         inspect(lambda point: cheap(point)[0], "ascent_grad_fn", params, perturbed)
 
     # Taken here if every branch needs it, so that it is compiled once and outside them.
@@ -55,9 +50,6 @@ def inputs_of(
 
     def at_perturbed(point: Tree, step: Step) -> tuple[Tree, Any]:
         g_s, aux = checked(of_whole, *functions.second(point, step))
-        given, leaves = jax.tree.leaves(grads), jax.tree.leaves(g_s)
-        if given and leaves and all(map(operator.is_, given, leaves)):
-            warn_of_ignored_argument(functions.name, "gives back the first gradient")
         return g_s, first[1] if first and functions.aux_is_from_w else aux
 
     return Inputs(

@@ -24,6 +24,7 @@ from sam_optax._guards.shapes import check_state, check_whole_model, require_par
 from sam_optax._numerics import Tree
 from sam_optax._numerics.dtypes import scalar_dtype
 from sam_optax._numerics.mesh_axes import AxisName
+from sam_optax._numerics.tracing import is_staging, is_traced
 from sam_optax._params.views import floats, merge, trained_weights, zero_gradient
 from sam_optax.frame._auto_radius import Radius, auto_settings, refuse_auto
 from sam_optax.frame._frozen import Frozen
@@ -146,7 +147,7 @@ def method(
         params = frozen.trained if frozen else params
         check_state(state, jax.eval_shape(lambda: first_state(params)))
         state = jax.tree.map(jnp.asarray, state)  # Checkpoints come back as NumPy arrays.
-        axes = find_axes(axis_name, extra_args.get("axis_name"), param_axes, params, state)
+        axes = find_axes(axis_name, extra_args.get("axis_name"), param_axes, params)
         if refresh is not False or updates is None:
             require_function(grad_fn, value_fn)
         functions, aux_holder = read_functions(
@@ -174,8 +175,9 @@ def method(
         if axes.are_typed:
             wrappers.append(typed_alike)
 
-        # The update itself.
-        perturbed = perturbed_leaves(mask, params) if refresh is not False else None
+        # The update itself. Outside `jit`, its functions are inspected until the first that climbs.
+        is_new = is_staging() or is_traced(state.num_second_grads) or not state.num_second_grads
+        perturbed = perturbed_leaves(mask, params) if is_new and refresh is not False else None
         inputs = inputs_of(grads, params, functions, needs_g, axes, perturbed)
         u, state, aux, _ = one_update(formula, inputs, state, refresh, wrappers)
         if aux_holder is not None:

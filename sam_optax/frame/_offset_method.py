@@ -12,9 +12,10 @@ from sam_optax._guards.arguments import (
     ScalarOrSchedule,
     check_schedulable,
     check_transformation,
+    check_update_keywords,
     value_at,
 )
-from sam_optax._guards.categories import PrecisionWarning, UnusedArgumentWarning, warn
+from sam_optax._guards.categories import SetupError
 from sam_optax._guards.interception import Description, replaceable
 from sam_optax._guards.known_states import method_states
 from sam_optax._guards.named_axes import check_local, find_axes
@@ -109,10 +110,9 @@ def offset_method(
                 " given is already perturbed. Wrap the base optimiser alone."
             )
         if any(w.dtype.itemsize < 4 for w in jax.tree.leaves(perturbed_leaves(mask, params))):
-            warn(
-                PrecisionWarning,
-                "`momentum_sam` moves the weights out and back on every step, so 16-bit ones drift"
-                " by rounding. Keep them in float32, and cast inside the model.",
+            raise SetupError(
+                "`momentum_sam` moves the weights out and back on every step, so 16-bit ones would"
+                " drift by rounding. Keep them in float32 and cast inside the model, or use `sam`."
             )
         return own_state(params)._replace(inner_state=inner_state)
 
@@ -127,16 +127,12 @@ def offset_method(
         require_params(params, "`momentum_sam`")
         frozen = Frozen(options["frozen"], params)
         params, updates = frozen.trained, frozen.gradient(updates, "`grads`")
-        if extra_args.pop("ascent_grad_fn", None):
-            warn(
-                UnusedArgumentWarning,
-                "`momentum_sam` climbs along its momentum, so it ignores `ascent_grad_fn`.",
-            )
+        check_update_keywords(extra_args)
+        if extra_args.get("ascent_grad_fn"):
+            raise TypeError("`momentum_sam` climbs along its momentum: leave out `ascent_grad_fn`.")
         own = state._replace(inner_state=None) if hasattr(state, "way_back") else state
         check_state(own, jax.eval_shape(lambda: own_state(params)))
-        axes = find_axes(
-            options["axis_name"], extra_args.get("axis_name"), param_axes, params, state
-        )
+        axes = find_axes(options["axis_name"], extra_args.get("axis_name"), param_axes, params)
         check_local(floats(updates), axes.batch, "`grads`")
         local_g, back = select(updates, floats(params)), state.way_back()
         g, rest = (wide_mean(part(local_g, back), axes.batch) for part in (select, others))

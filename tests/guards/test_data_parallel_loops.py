@@ -24,7 +24,7 @@ from tests.stateful_problem import DROPOUT, EPSILON
 
 pytestmark = pytest.mark.devices
 LOOKSAM, SCALE = BY_NAME["looksam"], 1024.0
-Local, Ignored = sam_optax.LocalGradientWarning, sam_optax.IgnoredArgumentWarning
+SetupError = sam_optax.SetupError
 
 
 def assert_is_looksam(params, each_shard_climbs):
@@ -134,7 +134,7 @@ def nnx_loop(mapping, own_epsilon=True, slip=None):
 
     on_method = own_epsilon and slip not in ("no axis_name", "axis_name on the step alone")
     links = [
-        sam_optax.looksam(RHO, k=3, axis_name="data" if on_method else None),
+        sam_optax.looksam(RHO, k=3, alpha=0.3, axis_name="data" if on_method else None),
         optax.scale(1 / SCALE),
     ]
     links = links[::-1] if slip == "unscale first" else links
@@ -167,26 +167,26 @@ def test_an_average_too_many_under_pmap_is_sam_on_the_whole_batch(own_epsilon, s
 
 # fmt: off
 TOLD = [
-    ("pmap shard_map", False, "local grad_fn", Local, "axis_name='data'"),
-    ("pmap shard_map", False, "local grad_fn at local_params", Local, "drift apart"),
-    ("pmap", True, "no axis_name", Local, "drift apart"),
+    ("pmap shard_map", False, "local grad_fn", SetupError, "axis_name='data'"),
+    ("pmap shard_map", False, "local grad_fn at local_params", SetupError, "drift apart"),
+    ("pmap", True, "no axis_name", SetupError, "drift apart"),
     ("shard_map", True, "no axis_name", ValueError, "axis_name='data'"),
     ("shard_map", True, "pmean kept", ValueError, "already summed"),
     ("shard_map", True, "no local_params", ValueError, "local_params"),
-    ("shard_map", False, "no local_params", Local, "n times too large"),
+    ("shard_map", False, "no local_params", SetupError, "n times too large"),
     ("shard_map", False, "needless axis_name", ValueError, "already summed"),
     ("pmap shard_map", True, "wrong axis_name", ValueError, "no enclosing"),
-    ("pmap shard_map nnx", False, "closure", Ignored, "not SAM"),
+    ("pmap shard_map nnx", False, "closure", SetupError, "not SAM"),
     ("pmap shard_map", False, "whole result", ValueError, "shaped like"),
     ("pmap shard_map", False, "no grad_fn", ValueError, "needs a function"),
     ("pmap", False, "Flax's TrainState", ValueError, "sam_optax.linen.TrainState"),
-    ("pmap shard_map", True, "clip first", sam_optax.SetupWarning, "clipped before"),
-    ("pmap", False, "no apply_if_finite", sam_optax.SetupWarning, "overflow in the second"),
-    ("nnx", True, "no axis_name", Local, "n times too large"),
-    ("nnx", False, "no pmean", Local, "n times too large"),
+    ("pmap shard_map", True, "clip first", SetupError, "clipped before"),
+    ("pmap", False, "no apply_if_finite", SetupError, "overflow in the second"),
+    ("nnx", True, "no axis_name", SetupError, "n times too large"),
+    ("nnx", False, "no pmean", SetupError, "n times too large"),
     ("nnx", True, "axis_name on the method alone", ValueError, "already summed"),
     ("nnx", True, "axis_name on the step alone", ValueError, "to the method too"),
-    ("nnx", True, "unscale first", sam_optax.SetupWarning, "changes the gradient before"),
+    ("nnx", True, "unscale first", SetupError, "changes the gradient before"),
 ]
 # fmt: on
 
@@ -196,7 +196,7 @@ TOLD = [
     [(mapping, *rest) for mappings, *rest in TOLD for mapping in mappings.split()],
 )
 def test_a_slip_is_told(mapping, own_epsilon, slip, kind, message):
-    with pytest.raises(kind, match=message):  # Our warnings are errors in the tests.
+    with pytest.raises(kind, match=message):
         run(mapping, own_epsilon, slip)
 
 

@@ -38,7 +38,7 @@ MISUSES = {
     "NaN rho": (lambda: s.looksam(math.nan), "`rho`.*`rho=0.05`"),
     "infinite rho": (lambda: s.perturbation(jnp.array(math.inf)), "`rho`.*finite"),
     "no brackets": (lambda: s.sam(s.AutoRadius), "`rho=AutoRadius` lacks its brackets"),
-    "text rho": (lambda: s.sam("0.05"), "`rho`.*`rho=0.05`"),
+    "text rho": (lambda: s.sam("0.05"), "`rho` must be a number"),
     "vector rho": (lambda: s.sam(jnp.ones(2)), "`rho`.*`rho=0.05`"),
     "optimiser as rho": (lambda: s.sam(SGD), "`rho`.*optax.chain"),
     "optimiser's factory as rho": (lambda: update(s.sam(optax.sgd)), "`rho`.*optax.chain"),
@@ -85,6 +85,9 @@ MISUSES = {
     "pair as grads": (lambda: update(grads=(0.0, PARAMS)), "`grads`.*shaped like"),
     "remainder as refresh": (lambda: update(refresh=3), "`refresh`.*step % k == 0"),
     "axis_name on update": (lambda: update(axis_name="batch"), r"sam\(rho, axis_name='batch'\)"),
+    "rho on update": (lambda: update(rho=1.0), "does not use `rho`"),
+    "probe on update": (lambda: update(probe=True), "does not use `probe`"),
+    "a fraction on momentum_sam's update": (lambda: update(s.momentum_sam(SGD, 0.1), ascent_fraction=0.5), "does not use `ascent_fraction`"),
     "mask of another structure": (lambda: s.sam(mask={"dense": True}).init(PARAMS), "`mask`.*prefix"),
     "mask of arrays": (lambda: s.sam(mask=PARAMS).init(PARAMS), "`mask`.*Python bool"),
     "mask function that returns nothing": (lambda: s.sam(mask=lambda p: None).init(PARAMS), "`mask`.*Python bool"),
@@ -124,6 +127,6 @@ def test_making_a_method_does_not_start_jax():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "3"
 
 
-def test_momentum_sam_warns_of_half_precision_weights():
-    with pytest.warns(UserWarning, match="drift by rounding"):
+def test_momentum_sam_refuses_half_precision_weights():
+    with pytest.raises(s.SetupError, match="drift by rounding"):
         s.momentum_sam(SGD, 0.1).init(jnp.ones(2, jnp.bfloat16))

@@ -1,4 +1,4 @@
-"""A function that ignores its argument is told, and unusual but right ones are left alone."""
+"""A function that ignores its argument is refused, and unusual but right ones are left alone."""
 
 import jax
 import jax.numpy as jnp
@@ -29,29 +29,38 @@ SLIPS = {
     "grad_fn of a closure": lambda w, g: {"grad_fn": jax.grad(lambda q: loss(w))},
     "the first gradient again": lambda w, g: {"grad_fn": lambda q: g},
     "inside jit": lambda w, g: {"grad_fn": jax.jit(lambda q: jax.grad(loss)(w))},
+    "a plain lambda": lambda w, g: {"grad_fn": lambda q: jax.grad(loss)(w)},
+    "an unused argument of a checkpoint": lambda w, g: {
+        "value_fn": lambda q: jax.checkpoint(lambda _, w: loss(w))(q, w)
+    },
+    "only a cast": lambda w, g: {
+        "value_fn": lambda q: (optax.tree.cast(q, "bfloat16"), loss(w))[1]
+    },
+    "the ascent": lambda w, g: {"value_fn": loss, "ascent_grad_fn": lambda q: jax.grad(loss)(w)},
 }
 
 
+@traced_and_eager
 @pytest.mark.parametrize("slip", SLIPS)
-def test_an_ignored_argument_is_told(slip):
+def test_an_ignored_argument_is_told(slip, jit):
     def update(w):
         tx, g = sam_optax.sam(), jax.grad(loss)(w)
         return tx.update(g, tx.init(w), w, **SLIPS[slip](w, g))
 
-    with pytest.warns(sam_optax.IgnoredArgumentWarning, match="not SAM"):
-        jax.jit(update)(PARAMS)
+    with pytest.raises(sam_optax.SetupError, match="not SAM"):
+        jit(update)(PARAMS)
 
 
 @each([method for method in BY_NAME.values() if not method.wraps])
 def test_every_method_tells(method):
     tx = method.optimizer()
-    with pytest.warns(sam_optax.IgnoredArgumentWarning):
+    with pytest.raises(sam_optax.SetupError):
         jax.eval_shape(lambda w: tx.update(w, tx.init(w), w, value_fn=lambda q: loss(w)), PARAMS)
 
 
 def test_a_penalty_on_the_argument_does_not_hide_it():
     tx = sam_optax.sam()
-    with pytest.warns(sam_optax.IgnoredArgumentWarning, match="closes over"):
+    with pytest.raises(sam_optax.SetupError, match="closes over"):
         jax.eval_shape(
             lambda w: tx.update(w, tx.init(w), w, value_fn=lambda q: loss(w) + decay(q)), PARAMS
         )
@@ -59,14 +68,14 @@ def test_a_penalty_on_the_argument_does_not_hide_it():
 
 def test_a_mask_on_leaves_that_the_loss_never_uses_is_told():
     tx, params = sam_optax.sam(mask={"used": False, "spare": True}), {"used": PARAMS, "spare": 1.0}
-    with pytest.warns(sam_optax.IgnoredArgumentWarning, match="`mask`"):
+    with pytest.raises(sam_optax.SetupError, match="`mask`"):
         jax.eval_shape(
             lambda w: tx.update(w, tx.init(w), w, value_fn=lambda q: loss(q["used"])), params
         )
 
 
 def test_value_and_grad_tells():
-    with pytest.warns(sam_optax.IgnoredArgumentWarning, match="`fun`"):
+    with pytest.raises(sam_optax.SetupError, match="`fun`"):
         jax.jit(lambda w: sam_optax.value_and_grad(lambda q: loss(w))(w))(PARAMS)
 
 

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 from jax.sharding import PartitionSpec as P
 
@@ -37,10 +38,20 @@ def trace(mapping, gradient):
 
 
 @pytest.mark.parametrize("mapping", ["pmap", "shard_map", "unchecked shard_map"])
-@pytest.mark.parametrize("loss", [scanned, contrastive])
+@pytest.mark.parametrize("loss", [scanned, contrastive, jax.checkpoint(scanned)])
 def test_a_local_loss_is_told(mapping, loss):
-    with pytest.warns(sam_optax.LocalGradientWarning):
+    with pytest.raises(sam_optax.SetupError, match="axis_name='data'"):
         trace(mapping, jax.grad(loss))
+
+
+def test_a_step_under_pmap_whose_loss_is_averaged_is_refused():
+    tx, w = optax.chain(sam_optax.sam(), optax.sgd(0.1)), jnp.ones((3, 2, 2))
+
+    def step(x):
+        return sam_optax.step(tx, lambda *args: mean(scanned(*args)), w, tx.init(w), x)[0]
+
+    with pytest.raises(sam_optax.SetupError, match="drift apart"):
+        jax.eval_shape(jax.pmap(step, "data"), jnp.ones((4, 16, 2)))
 
 
 RIGHT = {

@@ -1,4 +1,4 @@
-"""What the Flax adapters tell the user, and what they pass on."""
+"""What `step` and the Flax adapters tell the user, and what they pass on."""
 
 from typing import Any, NamedTuple
 
@@ -39,10 +39,19 @@ def nnx_step(tx, loss_fn=model_loss, wrt=nnx.Param, **keywords):
     return {"bias": model.bias[...], "kernel": model.kernel[...]}
 
 
-both_adapters = pytest.mark.parametrize("step", [linen_step, nnx_step])
+def take_step(tx, **keywords):
+    state = TrainState.create(apply_fn=None, params=PARAMS, tx=tx)
+    return jax.jit(lambda state: state.take_step(loss, **keywords)[0].params)(state)
 
 
-@both_adapters
+def plain_step(tx, **keywords):
+    return jax.jit(lambda w: s.step(tx, loss, w, tx.init(w), **keywords)[0])(PARAMS)
+
+
+every_step = pytest.mark.parametrize("step", [plain_step, take_step, linen_step, nnx_step])
+
+
+@every_step
 @pytest.mark.parametrize(
     "name",
     [
@@ -50,28 +59,51 @@ both_adapters = pytest.mark.parametrize("step", [linen_step, nnx_step])
         "accumulation around",
         "after an optimiser that warms up",
         "two methods",
+        "a guard around",
+        "a slow schedule after momentum_sam",
+        "a plateau rule after momentum_sam",
     ],
 )
-def test_a_fault_in_the_chain_is_told_at_the_user_s_line(step, name):
-    tx, message = FAULTS[name][0], "two methods" if "two" in name else "Put the method first"
-    with pytest.warns(s.SetupWarning, match=message) as caught:
-        step(tx)
-    assert [w.filename for w in caught if w.category is s.SetupWarning] == [__file__]
+def test_a_fault_in_the_chain_is_refused(step, name):
+    tx, message = FAULTS[name]
+    with pytest.raises(s.SetupError, match=message):
+        step(tx, **({"value": 1.0} if "plateau" in name else {}))
 
 
-@both_adapters
+@every_step
+@pytest.mark.parametrize("tx", [chain(SAM, SGD), s.momentum_sam(SGD, 0.1)], ids=["sam", "momentum"])
+@pytest.mark.parametrize(
+    "keyword",
+    [{"rho": 1.0}, {"frozen": lambda p: p}, {"probe": False}, {"mode": "train"}, {"value": 1.0}],
+    ids=lambda keyword: next(iter(keyword)),
+)
+def test_a_keyword_that_nothing_uses_is_refused(step, tx, keyword):
+    with pytest.raises(TypeError, match=f"`{next(iter(keyword))}`"):
+        step(tx, **keyword)
+
+
+@every_step
+def test_a_keyword_that_is_optional_and_no_array_reaches_the_optimiser(step):
+    def update(u, state, _, *, mode="train", **__):
+        return optax.tree.scale(0.0 if mode == "rest" else 1.0, u), state
+
+    tx = chain(SAM, SGD, optax.GradientTransformationExtraArgs(optax.init_empty_state, update))
+    np.testing.assert_array_equal(step(tx, mode="rest")["bias"], 0)
+
+
+@every_step
 def test_a_method_alone_is_told(step):
-    with pytest.warns(s.SetupWarning, match="no optimiser"):
+    with pytest.raises(s.SetupError, match="no optimiser"):
         step(SAM)
 
 
-@both_adapters
+@every_step
 def test_an_identity_before_the_method_is_no_fault(step):
     got, expected = step(chain(optax.identity(), SAM, SGD)), step(chain(SAM, SGD))
     np.testing.assert_allclose(got["bias"], expected["bias"], rtol=1e-6)
 
 
-@both_adapters
+@every_step
 def test_extra_arguments_reach_the_optimiser(step):
     by_value = optax.GradientTransformationExtraArgs(
         optax.init_empty_state,
@@ -81,7 +113,7 @@ def test_extra_arguments_reach_the_optimiser(step):
     np.testing.assert_allclose(got["bias"], step(chain(SAM, SGD))["bias"] / 2, rtol=1e-6)
 
 
-@both_adapters
+@every_step
 def test_a_keyword_that_only_the_user_s_optimiser_knows(step):
     noisy = optax.GradientTransformationExtraArgs(
         optax.init_empty_state,
@@ -118,7 +150,7 @@ class LookAlike(NamedTuple):
     radius: Any
 
 
-@both_adapters
+@pytest.mark.parametrize("step", [linen_step, nnx_step])
 def test_a_state_with_the_same_fields_is_not_taken_for_a_method(step):
     other = optax.GradientTransformation(
         lambda _: LookAlike(jnp.zeros(()), jnp.zeros(())), lambda u, state, _: (u, state)
@@ -128,21 +160,30 @@ def test_a_state_with_the_same_fields_is_not_taken_for_a_method(step):
 
 
 def test_nnx_tells_of_functions_that_it_would_not_use():
-    with pytest.warns(s.UnusedArgumentWarning, match="`value_fn`"):
+    with pytest.raises(TypeError, match="`value_fn`"):
         nnx_step(chain(SAM, SGD), value_fn=loss)
     with pytest.raises(TypeError, match="`grad_fn` cannot be given"):
         nnx_step(chain(SAM, SGD), grad_fn=jax.grad(loss))
 
 
 def test_nnx_tells_of_a_wrt_that_matches_nothing():
-    with pytest.warns(s.NothingPerturbedWarning, match="`wrt="):
+    with pytest.raises(s.SetupError, match="`wrt="):
         nnx_step(chain(SAM, SGD), wrt=nnx.LoRAParam)
 
 
-def test_nnx_tells_of_a_loss_that_closes_over_the_model():
-    model = Model()
-    step = nnx.jit(
-        lambda model, optimizer: s.nnx.step(model, optimizer, lambda _: model_loss(model))
-    )
-    with pytest.warns(s.IgnoredArgumentWarning):
-        step(model, nnx.Optimizer(model, chain(SAM, SGD), wrt=nnx.Param))
+@pytest.mark.parametrize("jit", [nnx.jit, lambda f: f], ids=["jit", "eager"])
+@pytest.mark.parametrize("cuts", [{}, {"ascent_fraction": 0.5, "microbatches": 2}], ids=str)
+@pytest.mark.parametrize("decay", [0, 1e-4])
+@pytest.mark.parametrize("is_global", [False, True])
+def test_nnx_refuses_a_loss_that_closes_over_the_model(jit, cuts, decay, is_global):
+    outer = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+
+    def step(model, optimizer):
+        def loss_fn(given, x):
+            value = jnp.mean((outer if is_global else model)(x) ** 2)
+            return value + decay * jnp.sum(given.kernel[...] ** 2) if decay else value
+
+        return s.nnx.step(model, optimizer, loss_fn, jnp.ones((4, 2)), **cuts)
+
+    with pytest.raises(s.SetupError, match="not SAM"):
+        jit(step)(outer, nnx.Optimizer(outer, chain(SAM, SGD), wrt=nnx.Param))

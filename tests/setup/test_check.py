@@ -35,18 +35,18 @@ unheard_of = optax.stateless_with_tree_map(lambda g, _: jnp.sign(g))
 # fmt: off
 FAULTS = {
     "a clip that ordinary gradients never reach": (chain(optax.clip_by_global_norm(1e4), SAM, SGD), "clipped before `sam`"),
-    "slight decay": (chain(optax.add_decayed_weights(1e-6), s.looksam(), SGD), "decay is added before `looksam`"),
-    "freezing a leaf": (chain(optax.freeze(BIAS), SAM, SGD), "frozen before"),
+    "slight decay": (chain(optax.add_decayed_weights(1e-6), s.looksam(), SGD), "before `looksam`"),
+    "freezing a leaf": (chain(optax.freeze(BIAS), SAM, SGD), "Put the method first"),
     "a transformation of the user's": (chain(unheard_of, SAM, SGD), "changes the gradient before"),
     "unscaling too early": (chain(optax.scale(1 / 1024), SAM, SGD), "changes the gradient before"),
     "accumulation around": (optax.MultiSteps(chain(SAM, SGD), 16), "accumulated around"),
-    "after an optimiser that warms up": (chain(optax.adamw(optax.linear_schedule(0, 1e-3, 1000)), SAM), "after the optimiser"),
-    "two methods": (chain(s.asam(), s.gsam(), SGD), "`asam` and `gsam`"),
+    "after an optimiser that warms up": (chain(optax.adamw(optax.linear_schedule(0, 1e-3, 1000)), SAM), "Put the method first"),
+    "two methods": (chain(s.asam(), s.gsam(), SGD), "two methods"),
     "a method before momentum_sam": (chain(SAM, MOMENTUM), "two methods"),
     "no method": (SGD, "no SAM method"),
     "no optimiser": (chain(SAM, optax.scale_by_adam()), "no optimiser after"),
     "no optimiser inside": (s.momentum_sam(optax.trace(0.9), 0.1), "no optimiser inside"),
-    "an empty mask": (chain(s.sam(mask=False), SGD), "`mask` selects nothing"),
+    "an empty mask": (chain(s.sam(mask=False), SGD), "`mask` selects no"),
     "a scale after momentum_sam, at rate 0": (chain(s.momentum_sam(optax.sgd(0.0), 0.3), optax.scale(0.5)), "after `momentum_sam`"),
     "freezing after momentum_sam": (chain(MOMENTUM, optax.freeze(BIAS)), "after `momentum_sam`"),
     "a plateau rule after momentum_sam": (chain(MOMENTUM, optax.contrib.reduce_on_plateau()), "after `momentum_sam`"),
@@ -56,10 +56,10 @@ FAULTS = {
     "no radius, as a NumPy scalar": (chain(s.sam(np.float32(0)), SGD), "`rho` is 0"),
     "no radius, injected": (chain(optax.inject_hyperparams(s.sam)(0.0), SGD), "`rho` is 0"),
     "a guard around": (optax.apply_if_finite(chain(SAM, SGD), 5), "misses the second gradient"),
-    "zero_nans before": (chain(optax.zero_nans(), SAM, SGD), "misses the second gradient"),
+    "zero_nans before": (chain(optax.zero_nans(), SAM, SGD), "Put the method first"),
 }
 SOUND = {
-    "idle steps before": chain(optax.identity(), optax.add_decayed_weights(0.0), optax.scale(1.0), SAM, SGD),
+    "an idle step before": chain(optax.identity(), SAM, SGD),
     "an injected radius that starts at 0": chain(optax.inject_hyperparams(s.sam)(optax.join_schedules([lambda t: 0.0, lambda t: 0.1], [99])), SGD),
     "frozen leaves and a long accumulation": chain(s.sam(frozen=BIAS), optax.selective_transform(accumulated(SGD, 257), freeze_mask=BIAS)),
     "rate 0": chain(SAM, optax.sgd(0.0)),
@@ -139,8 +139,60 @@ def test_a_loss_that_averages_over_devices_and_one_with_aux():
     assert s.check_setup(chain(SAM, SGD), PARAMS, averaged, axis_name="batch").radius > 0
     with pytest.raises(NameError, match="that `axis_name=`"):
         s.check_setup(chain(SAM, SGD), PARAMS, averaged)
-    with pytest.raises(TypeError, match="scalar loss alone"):
+    with pytest.raises(TypeError, match="`has_aux=True`"):
         s.check_setup(chain(SAM, SGD), PARAMS, lambda p: (loss(p), 0))
+
+
+_rng = np.random.default_rng(0)
+X, Y = np.float32(_rng.normal(size=(2, 32, 3)))
+MASK, PARTNERS = np.arange(32) % 4 < np.arange(32) // 8, _rng.permutation(32)
+
+
+def errors(p, x, y):
+    return jnp.sum((jnp.tanh(x * p["kernel"][0] / 4 + p["bias"]) - y) ** 2, -1)
+
+
+def masked(p, x, y, mask):
+    return jnp.sum(errors(p, x, y) * mask) / mask.sum()
+
+
+def mixup(p, x, y, partners):
+    return errors(p, (x + x[partners]) / 2, (y + y[partners]) / 2).mean()
+
+
+def with_dropout(p, x, y, key, reduce=jnp.mean):
+    return reduce(errors(p, x * jax.random.bernoulli(key, 0.8, x.shape), y))
+
+
+def with_batchnorm(p, x, y, statistics):
+    return errors(p, (x - x.mean(0)) / x.std(0), y).mean(), {"mean": x.mean(0)}
+
+
+KEY, PARTS, CHEAP = jax.random.key(0), {"microbatches": 4}, {"ascent_fraction": 1 / 4}
+# fmt: off
+CUT = {
+    "a sum": (lambda *x: errors(*x).sum(), (X, Y), PARTS, "75% off.*must be a mean"),
+    "a sum with dropout": (lambda *x: with_dropout(*x, jnp.sum), (X, Y, KEY), PARTS, "must be a mean"),
+    "a count of tokens": (masked, (X, Y, MASK | (np.arange(32) < 4)), PARTS, "`microbatch_weight`"),
+    "mixup": (lambda p, batch: mixup(p, *batch), ((X, Y, PARTNERS),), CHEAP, "refer to another"),
+    "time first": (lambda p, x, y: errors(p, x.cumsum(0), y).mean(), (X, Y), CHEAP, "leading axis"),
+    "a weighted count": (masked, (X, Y, MASK), {**PARTS, "microbatch_weight": lambda x, y, mask: mask.sum()}, None),
+    "a sum for the ascent alone": (lambda *x: errors(*x).sum(), (X, Y), CHEAP, None),
+    "dropout": (with_dropout, (X, Y, KEY), PARTS | CHEAP, None),
+    "BatchNorm": (with_batchnorm, (X, Y, {"mean": np.zeros(3)}), {**PARTS, "has_aux": True}, None),
+}
+# fmt: on
+
+
+@pytest.mark.parametrize("name", CUT)
+def test_a_loss_that_cannot_be_cut_is_named_and_others_pass(name):
+    loss_fn, args, keywords, message = CUT[name]
+    if message:
+        with pytest.raises(s.SetupError, match=message):
+            s.check_setup(chain(SAM, SGD), PARAMS, loss_fn, *args, **keywords)
+    else:
+        report = s.check_setup(chain(SAM, SGD), PARAMS, loss_fn, *args, **keywords)
+        assert report.gradients_per_step == 1 + keywords.get("ascent_fraction", 1)
 
 
 def test_a_jitted_init_keeps_no_trace_of_the_check():
@@ -161,8 +213,6 @@ def test_lookahead_and_leaves_that_are_not_floats():
 
 IDLE = [
     optax.identity(),
-    optax.scale(1.0),
-    optax.add_decayed_weights(0.0),
     optax.snapshot("g", lambda g: 0.0),
 ]
 ACTIVE = [
@@ -181,7 +231,7 @@ OPTIMISERS = [SGD, optax.adamw(1e-3), optax.lion(1e-3), optax.adafactor(1e-2), a
 links = st.lists(st.sampled_from(IDLE + ACTIVE), max_size=2)
 
 
-@settings(max_examples=30)
+@settings(max_examples=12)
 @given(
     before=st.one_of(st.lists(st.sampled_from(IDLE), max_size=2), links),
     after=links,

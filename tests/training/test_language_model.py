@@ -27,17 +27,17 @@ def batch(t):
     tokens = (rng.integers(VOCABULARY, size=(EXAMPLES, 1)) + np.arange(LENGTH + 1)) % VOCABULARY
     lengths = rng.integers(1, LENGTH + 1, EXAMPLES)
     lengths[1::4] = lengths[48:] = 0
-    return {"tokens": tokens, "mask": np.arange(LENGTH) < lengths[:, None]}
+    return tokens[:, :-1], np.where(np.arange(LENGTH) < lengths[:, None], tokens[:, 1:], -1)
 
 
-def loss_fn(params, batch, dtype):
+def loss_fn(params, x, y, dtype):
     p = optax.tree.cast(params, dtype)
-    x = p["embed"][batch["tokens"][:, :-1]]
+    x = p["embed"][x]
     scores = jnp.einsum("btd,bsd->bts", x @ p["q"], x @ p["k"])
     x += jax.nn.softmax(scores, where=np.tri(LENGTH, dtype=bool)) @ x @ p["v"]
     logits = (x @ p["embed"].T).astype(params["embed"].dtype)
-    losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch["tokens"][:, 1:])
-    return jnp.sum(losses * batch["mask"]) / batch["mask"].sum()
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.maximum(y, 0))
+    return jnp.sum(losses, where=y >= 0) / jnp.sum(y >= 0)
 
 
 class Model(nnx.Module):
@@ -51,13 +51,13 @@ class Model(nnx.Module):
 
 def train(library, tx, dtype, steps, axis_name=None, **keywords):
     """The weights and the optimiser's state at the end, and each step's loss."""
-    keywords |= {"microbatches": 4, "microbatch_weight": lambda part: part["mask"].sum()}
+    keywords |= {"microbatches": 4, "microbatch_weight": lambda x, y: jnp.sum(y >= 0)}
     mesh, model = make_mesh(data=SHARDS), Model()
     graph, carry = nnx.split((model, nnx.Optimizer(model, tx, wrt=nnx.Param)))
 
     def in_jax(carry, batch):
         *carry, loss = sam_optax.step(
-            tx, lambda p, b: loss_fn(p, b, dtype), *carry, batch, axis_name=axis_name, **keywords
+            tx, lambda *x: loss_fn(*x, dtype), *carry, *batch, axis_name=axis_name, **keywords
         )
         return tuple(carry), loss
 
@@ -65,8 +65,8 @@ def train(library, tx, dtype, steps, axis_name=None, **keywords):
         nodes = nnx.merge(graph, carry)
         loss = sam_optax.nnx.step(
             *nodes,
-            lambda m, b: loss_fn(m.weights(), b, dtype),
-            batch,
+            lambda m, x, y: loss_fn(m.weights(), x, y, dtype),
+            *batch,
             axis_name=axis_name,
             **keywords,
         )
@@ -92,11 +92,11 @@ def train(library, tx, dtype, steps, axis_name=None, **keywords):
 def float64_run(rule, shards, steps):
     """Each shard's gradient is taken whole, and weighed by its share of the tokens."""
     w0, unravel = ravel_pytree(optax.tree.cast(jax.tree.map(jnp.asarray, PARAMS), jnp.float64))
-    gradient = jax.jit(jax.grad(lambda w, part: loss_fn(unravel(w), part, jnp.float64)))
+    gradient = jax.jit(jax.grad(lambda w, part: loss_fn(unravel(w), *part, jnp.float64)))
 
     def grad_fn(t, rows):
-        part = {name: x[rows] for name, x in batch(t).items()}
-        share = shards * part["mask"].sum() / batch(t)["mask"].sum()
+        part = [x[rows] for x in batch(t)]
+        share = shards * np.sum(part[1] >= 0) / np.sum(batch(t)[1] >= 0)
         return lambda w: share * np.asarray(gradient(w, part)) if share else 0 * w
 
     cuts = np.split(np.arange(EXAMPLES), shards)
@@ -113,7 +113,7 @@ everywhere = pytest.mark.parametrize(
 def test_a_fixed_radius_in_float32_matches_float64(library, axis_name, request):
     tx = optax.chain(sam_optax.sam(RHO, axis_name=axis_name), problem.base_optimizer())
     params, _, losses = train(library, tx, jnp.float32, 4, axis_name)
-    np.testing.assert_allclose(losses[0], loss_fn(PARAMS, batch(0), jnp.float32), rtol=1e-5)
+    np.testing.assert_allclose(losses[0], loss_fn(PARAMS, *batch(0), jnp.float32), rtol=1e-5)
     request.getfixturevalue("x64")
     shards = SHARDS if axis_name else 1
     expected, plain = (float64_run(x, shards, 4) for x in (reference.sam(RHO), reference.plain()))
@@ -123,7 +123,7 @@ def test_a_fixed_radius_in_float32_matches_float64(library, axis_name, request):
 
 @everywhere
 @pytest.mark.filterwarnings("ignore::sam_optax.NoMethodWarning")
-def test_from_adamw_to_the_untuned_call_in_bfloat16(library, axis_name):
+def test_from_adamw_to_a_steered_radius_in_bfloat16(library, axis_name):
     base, _, base_losses = train(library, optax.adamw(0.02), jnp.bfloat16, 80, axis_name)
     # The two lines that change.
     tx = optax.chain(sam_optax.sam("auto", axis_name=axis_name), optax.adamw(0.02))
@@ -132,5 +132,5 @@ def test_from_adamw_to_the_untuned_call_in_bfloat16(library, axis_name):
     assert max(losses[-1], base_losses[-1]) < base_losses[0] / 4
     found = sam_optax.metrics(state)
     assert found["angle"] > 0.02
-    assert found["gradients_per_step"] == pytest.approx(1 + 1 / 16 + 9 / 80, abs=0.01)
+    assert found["gradients_per_step"] == pytest.approx(1 + 2 / 16, abs=0.01)
     assert abs(problem.flat(params) - problem.flat(base)).max() > 0.01

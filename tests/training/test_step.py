@@ -10,7 +10,7 @@ import optax
 import pytest
 
 import sam_optax
-from tests import problem, reference
+from tests import problem, reference, test_nnx
 from tests.family import BY_NAME, METHODS, RHO, assert_follows, each, each_thoroughly, every_method
 from tests.frame import test_cheap_ascent
 from tests.frame.devices import layouts
@@ -64,7 +64,7 @@ def test_a_cheap_ascent_and_the_passes_that_really_run(method):
         return problem.loss(params, batch)
 
     path, _, _ = method.train(tx, step=jax.jit(stepper(tx, loss, ascent_fraction=1 / 2)))
-    assert_follows(path, test_cheap_ascent.expected(method))
+    assert_follows(path, test_cheap_ascent.expected(method, moving=True))
     jax.effects_barrier()
     assert (calls[8], calls[4]) == test_cheap_ascent.EVALUATIONS.get(method.name, (STEPS, STEPS))
 
@@ -80,7 +80,7 @@ def test_an_ascent_that_is_larger_than_a_microbatch_is_cut_too():
     path, _, state = SAM.train(tx, step=jax.jit(stepper(tx, loss, microbatches=4, **half)))
     assert_follows(path, test_cheap_ascent.expected(SAM))
     assert sizes == {2}
-    assert sam_optax.metrics(state)["gradients_per_step"] == pytest.approx((11 + 7 / 2) / 7)
+    assert sam_optax.metrics(state)["gradients_per_step"] == pytest.approx(2)
 
 
 @pytest.mark.parametrize(
@@ -105,25 +105,26 @@ def test_where_the_loss_and_aux_come_from(name, fraction, distance):
 
 @pytest.mark.parametrize("make_key", [jax.random.key, jax.random.PRNGKey])
 def test_each_part_has_its_own_key_in_every_pass_and_its_aux_is_stacked(make_key):
-    def loss(w, x, key, statistics):
+    def loss(w, x, key):
         slope = jax.random.normal(key)
-        return slope * w**2, (x, slope, statistics)
+        return slope * w**2, (x, slope)
 
     tx, key = optax.chain(sam_optax.sam(0.5), optax.sgd(1.0)), make_key(0)
-    args = jnp.arange(6.0), key, jnp.ones(6)
+    args = jnp.arange(6.0), key
     w, _, (_, aux) = one_step(tx, loss, *args, params=1.0, has_aux=True, microbatches=3)
     slopes = np.array([jax.random.normal(jax.random.fold_in(key, i)) for i in range(3)])
-    chex.assert_trees_all_close(aux, (np.array([[0, 3], [1, 4], [2, 5]]), slopes, np.ones((3, 6))))
+    chex.assert_trees_all_close(aux, (np.array([[0, 3], [1, 4], [2, 5]]), slopes))
     np.testing.assert_allclose(
         w, 1 - 2 * slopes.mean() * (1 + np.sign(slopes.mean()) / 2), rtol=1e-5
     )
 
 
-def test_arrays_of_keys_are_folded_and_labels_that_look_like_a_key_are_not():
+@pytest.mark.parametrize("make_key", [jax.random.key, jax.random.PRNGKey])
+def test_arrays_of_keys_are_folded_and_labels_that_look_like_a_key_are_not(make_key):
     def loss(w, labels, keys):
         return w**2, (labels, jax.vmap(jax.random.normal)(keys))
 
-    args = np.arange(4, dtype=np.uint32), jax.random.split(jax.random.key(0), 3)
+    args = np.arange(4, dtype=np.uint32), jax.random.split(make_key(0), 3)
     _, _, (_, (labels, noise)) = one_step(
         SGD, loss, *args, params=1.0, has_aux=True, microbatches=2
     )
@@ -253,12 +254,12 @@ def test_the_parts_of_an_ascent_stay_split_on_an_explicit_mesh():
 
 # fmt: off
 TOLD = {
-    "clipping first": ({"tx": optax.chain(optax.clip(1.0), SAM.optimizer()), "ascent_fraction": 0.5}, sam_optax.SetupWarning, "clipped before"),
-    "a guard around": ({"tx": optax.apply_if_finite(SAM.optimizer(), 5), "ascent_fraction": 0.5}, sam_optax.SetupWarning, "Put it after"),
-    "a closure": ({"loss": lambda p, batch: problem.loss(PARAMS, batch)}, sam_optax.IgnoredArgumentWarning, "`loss_fn` does not use"),
-    "a closure, in parts": ({"loss": lambda p, batch: problem.loss(PARAMS, batch), "microbatches": 2}, sam_optax.IgnoredArgumentWarning, "`loss_fn`"),
-    "a misspelling": ({"micro_batches": 2}, sam_optax.UnusedArgumentWarning, "mean `microbatches`"),
-    "no ascent to cheapen": ({"tx": MOMENTUM_SAM.optimizer(), "ascent_fraction": 0.5}, sam_optax.UnusedArgumentWarning, "no ascent"),
+    "clipping first": ({"tx": optax.chain(optax.clip(1.0), SAM.optimizer()), "ascent_fraction": 0.5}, sam_optax.SetupError, "clipped before"),
+    "a guard around": ({"tx": optax.apply_if_finite(SAM.optimizer(), 5), "ascent_fraction": 0.5}, sam_optax.SetupError, "Put it after"),
+    "a closure": ({"loss": lambda p, batch: problem.loss(PARAMS, batch)}, sam_optax.SetupError, "`loss_fn` does not use"),
+    "a closure, in parts": ({"loss": lambda p, batch: problem.loss(PARAMS, batch), "microbatches": 2}, sam_optax.SetupError, "`loss_fn`"),
+    "a misspelling": ({"micro_batches": 2}, TypeError, "mean `microbatches`"),
+    "no ascent to cheapen": ({"tx": MOMENTUM_SAM.optimizer(), "ascent_fraction": 0.5}, TypeError, "no ascent"),
     "an uneven cut": ({"microbatches": 3}, ValueError, "must divide the batch's 8"),
     "no parts": ({"microbatches": 0}, ValueError, "`microbatches`"),
     "a weight for each example": ({"microbatches": 2, "microbatch_weight": lambda part: part[0]}, ValueError, "one number"),
@@ -266,6 +267,9 @@ TOLD = {
     "sixteen for a sixteenth": ({"ascent_fraction": 16}, ValueError, "1 / 16"),
     "unannounced aux": ({"loss": lambda *x: (problem.loss(*x), 0)}, TypeError, "`has_aux=True`"),
     "a keyword of the loss": ({"loss": lambda p, batch, scale=1: 0.0, "scale": 2}, TypeError, "would not get"),
+    "a keyword for **kwargs": ({"loss": lambda p, batch, **kwargs: problem.loss(p, batch), "scale": 2}, TypeError, "uses `scale`"),
+    "a keyword for a bare optimiser": ({"tx": optax.scale(-0.1), "rho": 2}, TypeError, "uses `rho`"),
+    "twice the batch": ({"ascent_fraction": max(1 / 16, 8 / 4)}, ValueError, '"auto"'),
     "a grad_fn": ({"grad_fn": print}, TypeError, "`grad_fn` cannot be given"),
     "the loss first": ({"tx": problem.loss, "loss": SGD}, TypeError, "`tx` is a function"),
 }
@@ -278,8 +282,132 @@ def test_a_slip_is_told(name):
     keywords = {"tx": SAM.optimizer(), "loss": problem.loss, **keywords}
     tx, loss, state = keywords.pop("tx"), keywords.pop("loss"), SAM.optimizer().init(PARAMS)
     state = tx.init(PARAMS) if hasattr(tx, "init") else state
-    with pytest.raises(kind, match=message):  # Our warnings are errors in the tests.
+    with pytest.raises(kind, match=message):
         jax.eval_shape(stepper(tx, loss, **keywords), PARAMS, state, BATCH)
+
+
+def test_a_batch_of_graphs_is_sent_to_ascent_args():
+    graphs = {"nodes": np.ones((9, 2)), "edges": np.ones(20), "n_node": np.array([4, 5])}
+    with pytest.raises(ValueError, match="`ascent_args`"):
+        one_step(SAM.optimizer(), problem.loss, graphs, ascent_fraction=0.5)
+
+
+@pytest.mark.devices
+def test_parts_that_an_explicit_mesh_cannot_share_are_refused():
+    mesh, tx = layouts.make_mesh(jax.sharding.AxisType.Explicit, data=4), SAM.optimizer()
+    with jax.set_mesh(mesh), pytest.raises(ValueError, match=r"4 devices.*divides 2"):
+        jax.eval_shape(
+            stepper(tx, microbatches=4),
+            PARAMS,
+            tx.init(PARAMS),
+            layouts.place(BATCH, mesh, jax.P("data")),
+        )
+
+
+def apart(params, x, y):
+    return problem.loss(params, (x, y))
+
+
+@pytest.mark.parametrize("microbatches", [None, 2, 8])
+def test_x_and_y_apart_are_cut_together(microbatches):
+    tx = SAM.optimizer()
+    cuts = {"ascent_fraction": 1 / 2, "microbatches": microbatches}
+    step = jax.jit(lambda w, state, batch: sam_optax.step(tx, apart, w, state, *batch, **cuts)[:2])
+    assert_follows(SAM.train(tx, step=step)[0], test_cheap_ascent.expected(SAM, moving=True))
+
+
+@pytest.mark.devices
+@pytest.mark.parametrize("mapping", [layouts.under_shard_map, layouts.under_pmap])
+def test_x_and_y_apart_on_each_shard(mapping):
+    tx, cuts = SAM.optimizer(axis_name="data"), {"ascent_fraction": 1 / 2, "axis_name": "data"}
+    step = mapping(lambda w, state, batch: sam_optax.step(tx, apart, w, state, *batch, **cuts)[:2])
+    assert_follows(SAM.train(tx, step=step)[0], test_cheap_ascent.expected(SAM, 4, True), shards=4)
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda x: x, lambda x: {"norm": {"mean": x}}], ids=["bare", "tree"]
+)
+def test_statistics_as_long_as_the_batch_are_not_cut_and_keep_their_shape(wrap):
+    def loss(params, x, statistics, y):
+        (mean,) = jax.tree.leaves(statistics)
+        return apart(params, x - mean, y), (wrap(0.9 * mean + 0.1 * x.mean(0)), x[:, 0])
+
+    (x, y), mean = BATCH, np.linspace(0, 1, 8)
+    cuts = {"ascent_fraction": 1 / 2, "microbatches": 2, "has_aux": True}
+    new, _, (_, (statistics, rows)) = one_step(SAM.optimizer(SGD), loss, x, wrap(mean), y, **cuts)
+    whole, part = (problem.numpy_grad_fn(x[::n] - mean, y[::n]) for n in (1, 2))
+    g_s = whole(problem.W0 + RHO * reference.dual(part(problem.W0)))
+    np.testing.assert_allclose(flat(new), problem.W0 - 0.1 * g_s, atol=1e-6)
+    chex.assert_trees_all_close(statistics, wrap(0.9 * mean + 0.1 * x.mean(0)), atol=1e-6)
+    assert rows.shape == (2, 4)
+
+
+def test_an_argument_that_may_or_may_not_hold_examples_is_refused():
+    def loss(params, x, y, labels, weights):
+        return apart(params, x * weights[labels][:, None], y)
+
+    with pytest.raises(ValueError, match=r"cannot tell whether to cut `args\[3\]` with.*partial"):
+        one_step(SAM.optimizer(), loss, *BATCH, np.arange(8), jnp.ones(8), microbatches=2)
+
+
+def test_a_weight_that_does_not_take_both_x_and_y_is_refused():
+    with pytest.raises(TypeError, match="lambda x, y"):
+        one_step(SGD, apart, *BATCH, microbatches=2, microbatch_weight=lambda part: part.sum())
+
+
+@pytest.mark.parametrize("k", [1, 2])
+def test_targets_in_the_odd_rows_do_not_hide_from_the_ascent(k):
+    def loss(w, mask):
+        return jnp.sum(mask * w**2) / mask.sum()
+
+    def step(carry, _):
+        return sam_optax.step(tx, loss, *carry, np.arange(8) % 2, ascent_fraction=1 / 2)[:2], None
+
+    tx = optax.chain(sam_optax.looksam(RHO, k=k), optax.sgd(0.0))
+    (_, state), _ = jax.lax.scan(step, (1.0, tx.init(1.0)), length=40)
+    assert state[0].num_second_grads == sum(map(problem.first_row, range(0, 40, k))) > 4
+
+
+def in_plain_jax(tx, loss, x):
+    return one_step(tx, loss, x, params={"w": 1.0}, ascent_fraction="auto")[0]["w"]
+
+
+def in_linen(tx, loss, x):
+    state = sam_optax.linen.TrainState.create(apply_fn=None, params={"w": 1.0}, tx=tx)
+    return jax.jit(lambda s: s.take_step(loss, x, ascent_fraction="auto"))(state)[0].params["w"]
+
+
+def in_nnx(tx, loss, x):
+    model, optimizer = test_nnx.create(tx, test_nnx.Weights(w=1.0))
+    sam_optax.nnx.step(
+        model, optimizer, lambda m, x: loss({"w": m.w[...]}, x), x, ascent_fraction="auto"
+    )
+    return model.w[...]
+
+
+@pytest.mark.parametrize("step", [in_plain_jax, in_linen, in_nnx])
+@pytest.mark.parametrize(
+    ("examples", "monitor", "sizes"),
+    [(4, False, {4}), (16, False, {8, 16}), (16, True, {16}), (256, True, {16, 256})],
+)
+def test_auto_takes_a_part_only_where_that_is_cheaper(step, examples, monitor, sizes):
+    def loss(params, x):
+        seen.add(len(x))
+        return jnp.mean(x * params["w"] ** 2)
+
+    seen, tx = set(), optax.chain(sam_optax.sam(0.5, monitor=monitor), optax.sgd(1.0))
+    assert step(tx, loss, jnp.ones(examples)) == pytest.approx(-2)
+    assert seen == sizes
+
+
+def test_an_optimiser_that_wants_the_gradient_gets_it_beside_a_cheap_ascent():
+    by_grad = optax.GradientTransformationExtraArgs(
+        optax.init_empty_state, lambda u, state, _, *, grad, **__: (grad, state)
+    )
+    new = one_step(SAM.optimizer(by_grad), problem.loss, BATCH, ascent_fraction=0.5)[0]
+    np.testing.assert_allclose(
+        flat(new) - problem.W0, problem.numpy_grad_fn(*BATCH)(problem.W0), atol=1e-5
+    )
 
 
 def test_a_batch_that_is_closed_over_cannot_be_cut():

@@ -11,15 +11,37 @@ from tests.frame.devices import layouts
 
 
 @settings(max_examples=100)
-@given(total=st.integers(1, 200), fraction=st.floats(1e-3, 1))
-def test_it_is_that_share_of_the_same_examples_of_every_array(total, fraction):
+@given(total=st.integers(1, 200), fraction=st.floats(1e-3, 1), step=st.integers(0, 2**31 - 1))
+def test_it_is_that_share_of_the_same_examples_of_every_array(total, fraction, step):
     index = np.arange(total)
-    small = subbatch({"x": np.stack([index, -index], 1), "y": index, "rate": 0.1}, fraction)
+    small = subbatch({"x": np.stack([index, -index], 1), "y": index, "rate": 0.1}, fraction, step)
     assert len(set(small["y"])) == len(small["y"]) == max(1, round(total * fraction))
     np.testing.assert_array_equal(small["x"], np.stack([small["y"], -small["y"]], 1))
     assert small["rate"] == 0.1
-    gaps = np.diff([*small["y"], total])
+    gaps = np.diff([*sorted(small["y"]), total + small["y"].min()])
     assert gaps.max() - gaps.min() <= 1, "A sorted batch must lose no class."
+
+
+@pytest.mark.parametrize(("total", "count"), [(1, 1), (4, 4), (8, 8), (20, 8), (128, 8), (512, 32)])
+def test_auto_is_a_sixteenth_but_eight_examples_at_least(total, count):
+    assert len(subbatch(np.arange(total), "auto")) == count
+
+
+@pytest.mark.parametrize("fraction", [1 / 2, 1 / 16, 0.3])
+@pytest.mark.parametrize("period", [1, 2, 16])
+def test_every_row_has_its_turn_whatever_the_period_traced_or_not(fraction, period):
+    rows, steps = np.arange(32), period * np.arange(640)
+    taken = jax.lax.map(lambda t: subbatch(rows, fraction, t), steps)
+    np.testing.assert_array_equal(taken, [subbatch(rows, fraction, t) for t in steps])
+    turns = np.bincount(np.ravel(taken), minlength=32)
+    assert turns.mean() / 2 <= turns.min() <= turns.max() <= 1.5 * turns.mean()
+
+
+@pytest.mark.parametrize("fraction", [1 / 4, 0.3])
+def test_keys_go_with_their_rows(fraction):
+    keys = jax.random.split(jax.random.key(0), 16)
+    rows, taken = jax.jit(lambda t: subbatch((np.arange(16), keys), fraction, t))(3)
+    assert (taken == keys[rows]).all()
 
 
 @pytest.mark.parametrize("fraction", [0, -0.5, 16, float("nan"), "1/16"])
@@ -41,10 +63,10 @@ def test_a_sharded_batch_stays_evenly_split_with_no_communication(kind, fraction
     mesh = layouts.make_mesh(kind, data=4)
     batch = layouts.place(np.arange(64.0).reshape(32, 2), mesh, P("data"))
     with jax.set_mesh(mesh):
-        program = jax.jit(lambda x: subbatch(x, fraction)).lower(batch).compile()
+        program = jax.jit(lambda x, t: subbatch(x, fraction, t)).lower(batch, 1).compile()
     assert not any(word in program.as_text() for word in (" all-", " collective-"))
     for part, whole in zip(
-        program(batch).addressable_shards, batch.addressable_shards, strict=True
+        program(batch, 1).addressable_shards, batch.addressable_shards, strict=True
     ):
         assert part.data.shape == (each, 2)
         assert set(np.asarray(part.data).flat) <= set(np.asarray(whole.data).flat)
