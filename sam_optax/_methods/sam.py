@@ -25,8 +25,8 @@ def sam(
     Minimization Efficiently Selects Flatter Minima Late in Training", ICLR 2025. Their code
     (zzp1012/SAM-in-Late-Phase) restarts momentum at the switch; here the optimiser carries on.
 
-    `update(grads, state, params, ...)`, here and in every method, takes these keywords and ignores
-    others:
+    `update(grads, state, params, ...)`, here and in every method, takes these keywords and leaves
+    others to the rest of the chain:
 
     - `grad_fn(params) -> grads`, or else `value_fn(params) -> scalar`, on the batch and with the
       random key that gave `grads`.
