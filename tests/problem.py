@@ -83,16 +83,23 @@ def numpy_grad_fns(shards=1, steps=STEPS):
     ]
 
 
-def numpy_cheap_grad_fns(shards=1, steps=STEPS):
+def first_row(t, stride=2):
+    """Of those that `step` climbs on."""
+    return int(t * (5**0.5 - 1) / 2 % 1 * stride)
+
+
+def numpy_cheap_grad_fns(shards=1, steps=STEPS, moving=False):
     """The same, with an ascent on every second example. The batches come round again."""
 
-    def with_ascent(x, y):
-        gradient = numpy_grad_fn(x, y)
-        gradient.ascent = numpy_grad_fn(x[::2], y[::2])
+    def with_ascent(t, x, y):
+        gradient, rows = numpy_grad_fn(x, y), slice(first_row(t) if moving else 0, None, 2)
+        gradient.ascent = numpy_grad_fn(x[rows], y[rows])
         return gradient
 
-    batches = (batch(t % STEPS) for t in range(steps))
-    return [list(map(with_ascent, np.split(x, shards), np.split(y, shards))) for x, y in batches]
+    def of_shards(t):
+        return zip(*(np.split(x, shards) for x in batch(t % STEPS)), strict=True)
+
+    return [[with_ascent(t, x, y) for x, y in of_shards(t)] for t in range(steps)]
 
 
 def base_optimizer():

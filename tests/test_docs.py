@@ -212,7 +212,7 @@ def test_troubleshooting_explains_every_warning():
     page = read(DOCS / "guides" / "troubleshooting.md")
     for name in sam_optax.__all__:
         if name.endswith("Warning") and name != "SAMWarning":
-            assert f"### {name}\n" in page
+            assert f"| `{name}` |" in page
 
 
 @pytest.fixture(scope="module")

@@ -10,6 +10,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import sam_optax
+from tests import problem
 from tests.frame.devices import layouts
 
 RNG = np.random.default_rng(0)
@@ -58,7 +59,7 @@ def test_a_sub_batch_with_no_targets_gives_the_plain_step_and_is_counted(method)
     w, state = W, tx.init(W)
     for _ in range(4):
         w, state = step(w, state, (X, Y, full))
-    holed = X, Y, full * (np.arange(256) % 16 != 0)
+    holed = X, Y, full * (np.arange(256) % 16 != problem.first_row(4, 16))
     new, after = step(w, state, holed)
     plain = optax.tree.add_scale(w, -0.1, jax.grad(padded_loss)(w, holed))
     np.testing.assert_allclose(new["in"], plain["in"], atol=1e-6)
@@ -88,7 +89,7 @@ def test_an_ascent_that_ignores_its_argument_is_told():
         whole, blind = jax.grad(lambda p: loss(p, (X, Y))), jax.grad(lambda _: loss(w, (X, Y)))
         return tx.update(None, tx.init(w), w, grad_fn=whole, ascent_grad_fn=blind)
 
-    with pytest.warns(sam_optax.IgnoredArgumentWarning, match="`ascent_grad_fn`"):
+    with pytest.raises(sam_optax.SetupError, match="`ascent_grad_fn`"):
         jax.jit(update)(W)
 
 

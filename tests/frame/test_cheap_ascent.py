@@ -20,10 +20,10 @@ from tests.problem import STEPS, flat
 SAM, LOOKSAM = BY_NAME["sam"], BY_NAME["looksam"]
 
 
-def expected(method, shards=1, **options):
+def expected(method, shards=1, moving=False, **options):
     probes = {"is_probe": lambda t: t in (0, 1, 2, 4)} if method.steers else {}
     step = method.reference(RHO, **probes, **options)
-    path = reference.train(step, problem.W0, problem.numpy_cheap_grad_fns(shards))
+    path = reference.train(step, problem.W0, problem.numpy_cheap_grad_fns(shards, moving=moving))
     assert abs(path - method.expected(shards=shards)).max() > 5e-4
     return path
 
@@ -209,5 +209,5 @@ def test_batchnorm_and_dropout_move_once_from_the_descent_s_pass(method, run):
 
 def test_momentum_sam_says_that_it_has_no_use_for_it():
     tx, w = sam_optax.momentum_sam(optax.sgd(0.1), 0.1), jnp.ones(2)
-    with pytest.warns(sam_optax.UnusedArgumentWarning, match="`ascent_grad_fn`"):
+    with pytest.raises(TypeError, match="`ascent_grad_fn`"):
         tx.update(w, tx.init(w), w, ascent_grad_fn=lambda p: p)

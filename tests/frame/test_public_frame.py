@@ -69,7 +69,7 @@ def test_every_released_call_binds_as_before(file):
             assert (today[name].kind.name, repr(today[name].default)) == (kind, default), path
             assert "POSITIONAL" not in kind or by_position[i] == name, path
         added = [p for name, p in today.items() if name not in [row[0] for row in released]]
-        assert all(p.default is not p.empty or p.kind is p.VAR_KEYWORD for p in added), path
+        assert all(p.default is not p.empty or "VAR" in p.kind.name for p in added), path
 
 
 def run(tx, gradients):

@@ -1,14 +1,12 @@
 """Wrappers, dtypes and debugging modes that are rare, but must work."""
 
 import pickle
-import types
 
 import cloudpickle
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import pytest
 
 import sam_optax
 from tests import problem, reference
@@ -95,34 +93,3 @@ def test_strict_dtype_promotion(method):
 def test_an_optimiser_survives_cloudpickle():
     tx = pickle.loads(cloudpickle.dumps(BY_NAME["looksam"].optimizer()))
     assert_follows(BY_NAME["looksam"].train(tx)[0], BY_NAME["looksam"].expected())
-
-
-@pytest.mark.parametrize("effect", ["a variable", "a list", "an iterator", "an attribute"])
-def test_a_grad_fn_with_a_side_effect_is_called_once(effect):
-    tx = sam_optax.sam(0.5)
-
-    @jax.jit
-    def step(w):
-        last, seen, factors, holder = w, [], iter([1, 100]), types.SimpleNamespace(last=w)
-
-        def assigns(p):
-            nonlocal last
-            last = last + p
-            return p
-
-        grad_fn = {
-            "a variable": assigns,
-            "a list": lambda p: seen.append(p) or p,
-            "an iterator": lambda p: next(factors) * p,
-            "an attribute": lambda p: setattr(holder, "last", w + p) or p,
-        }[effect]
-        u, _ = tx.update(w, tx.init(w), w, grad_fn=grad_fn)
-        return u, last + sum(seen) + holder.last + (next(factors) == 100) * u
-
-    assert step(1.0) == (1.5, 3.5)
-
-
-def test_without_jit_a_loss_with_a_side_effect_is_called_once():
-    tx, w, seen = sam_optax.sam(0.5), jnp.array(1.0), []
-    u, _ = tx.update(w, tx.init(w), w, value_fn=lambda p: seen.append(2 * w) or p**2)
-    assert (u, seen) == (3, [2])

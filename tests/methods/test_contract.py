@@ -119,7 +119,8 @@ def test_mixed_dtypes_are_kept_beside_leaves_that_cannot_be_perturbed(method, x6
     leaves, structure = jax.tree.flatten(problem.params())
     params = structure.unflatten(w.astype(d) for w, d in zip(leaves, dtypes, strict=True))
     params |= {"none": None, "int": jnp.arange(3), "empty": jnp.zeros((0, 2))}
-    tx = method.optimizer(optax.identity())
+    wide = jax.tree.map(lambda w: w.dtype.itemsize > 2, params)  # All that `momentum_sam` takes.
+    tx = method.optimizer(optax.identity(), **({"mask": wide} if method.wraps else {}))
     chex.clear_trace_counter()
 
     @jax.jit
@@ -164,10 +165,9 @@ def test_nothing_to_train(method, params):
 
 
 @every_method
-def test_all_false_mask_is_the_base_optimiser(method):
-    with pytest.warns(sam_optax.NothingPerturbedWarning):
-        path, _, _ = method.train(method.optimizer(mask=False))
-    np.testing.assert_allclose(path, method.expected(rho=0.0), atol=2e-5)
+def test_an_all_false_mask_is_refused(method):
+    with pytest.raises(sam_optax.SetupError, match="`mask` selects no"):
+        method.optimizer(mask=False).init(problem.params())
 
 
 @every_combination

@@ -117,16 +117,17 @@ def test_axis_name_that_also_splits_the_parameters(method):
 
 @each([BY_NAME["sam"], BY_NAME["looksam"]])
 @pytest.mark.slow
-def test_parameters_cast_to_varying_are_taken_as_copies_with_a_warning(method):
+def test_parameters_cast_to_varying_are_refused_unless_declared_copies(method):
     tx = method.optimizer(optax.sgd(0.1), axis_name="data")
 
-    def step(params, state, batch):
+    def step(params, state, batch, **keywords):
         local, grad_fn = sam_optax.local_params(params, "data"), problem.grad_fn(batch)
-        updates, state = tx.update(grad_fn(local), state, local, grad_fn=grad_fn)
+        updates, state = tx.update(grad_fn(local), state, local, grad_fn=grad_fn, **keywords)
         return optax.apply_updates(params, updates), state
 
-    with pytest.warns(UserWarning, match="taken to be equal copies"):
-        result = run(under_shard_map(step), tx)
+    with pytest.raises(sam_optax.SetupError, match="If each shard holds an equal copy"):
+        run(under_shard_map(step), tx)
+    result = run(under_shard_map(lambda *args: step(*args, param_axes=())), tx)
     chex.assert_trees_all_close(result, run(under_shard_map(local_step(tx)), tx), atol=1e-6)
 
 
