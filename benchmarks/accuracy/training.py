@@ -73,9 +73,7 @@ class Trainer:
 
     def step(self, index: np.ndarray, refresh: bool) -> None:
         """Takes one step on the training examples at `index`."""
-        self.carry = _step(
-            self._recipe, refresh, self.carry, self._settings, self._examples, index
-        )
+        self.carry = _step(self._recipe, refresh, self.carry, self._settings, self._examples, index)
 
     def weights(self) -> Any:
         """Returns a copy of the weights to evaluate: the next step donates the originals."""

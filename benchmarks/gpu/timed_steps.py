@@ -16,7 +16,14 @@ from benchmarks.common.models import MLP, ViT
 from benchmarks.speed import cheap_steps, steps
 from benchmarks.speed.steps import Tree
 
-ARMS = ("base", "contrib, opaque", "sam", "looksam, counter", "looksam, static", cheap_steps.RECOMMENDED)
+ARMS = (
+    "base",
+    "contrib, opaque",
+    "sam",
+    "looksam, counter",
+    "looksam, static",
+    cheap_steps.RECOMMENDED,
+)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,7 +11,9 @@ from sam_optax._guards.arguments import ScalarOrSchedule, check_integer, check_n
 from sam_optax._numerics.arithmetic import divide, keep_if
 
 _FIRST_DISTANCE, _LEAST_DISTANCE = 1e-4, 1e-6  # As shares of ‖w‖.
-_WIDEST_ANGLE = 1.2
+WIDEST_ANGLE = 1.2
+# At one radius, the rows that made ε̂ feel it about this much more than the whole batch does.
+_ON_OWN_ROWS = 1.25
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,13 +32,13 @@ class AutoRadius:
         >>> strong = sam_optax.sam(rho=sam_optax.AutoRadius(angle=0.6))
     """
 
-    angle: float = 0.15
+    angle: float = 0.1
     max_distance: float = 0.25
     warmup_steps: int = 128
 
     def __post_init__(self) -> None:
-        allowed = f"above 0 and at most {_WIDEST_ANGLE}"
-        check_number("angle", self.angle, 0.6, allowed, lambda x: 0 < x <= _WIDEST_ANGLE)
+        allowed = f"above 0 and at most {WIDEST_ANGLE}"
+        check_number("angle", self.angle, 0.6, allowed, lambda x: 0 < x <= WIDEST_ANGLE)
         check_number(
             "max_distance", self.max_distance, 0.25, "finite and > 0", lambda x: 0 < x < math.inf
         )
@@ -112,15 +114,17 @@ def steer(
     angle: Any,
     state: SteeringState,
     seen: Readings,
+    is_on_own_rows: bool,
     is_too_far: jax.Array,
     step: jax.Array,
 ) -> SteeringState:
     """The state after one measurement. docs/guides/auto-radius.md gives the reasons."""
     share = warmup(auto, step, seen.g.dtype)
-    noise = jnp.clip(jnp.sqrt(divide(seen.g_ascent, seen.whole)), 1, _WIDEST_ANGLE / angle)
+    noise = jnp.clip(jnp.sqrt(divide(seen.g_ascent, seen.whole)), 1, WIDEST_ANGLE / angle)
     growth = jnp.abs(jnp.log(jnp.maximum(divide(seen.g_s, seen.g), 1e-9)))
     # Round-off alone turns the gradient a little, so the target is never tiny.
     load = (seen.angle() / noise + growth / 3) / (angle * jnp.maximum(share, 0.25))
+    load /= _ON_OWN_ROWS if is_on_own_rows else 1
     elapsed = jnp.clip(step - state.last_probe, 1, 5).astype(load.dtype)
     load = jnp.where(state.has_range, jnp.maximum(load, 0.5), jnp.maximum(load, 0.01))
     factor = load ** (-0.1 * elapsed)

@@ -10,7 +10,7 @@ from sam_optax._guards.arguments import Scalar
 from sam_optax._guards.known_states import states_of_kind
 from sam_optax._numerics.arithmetic import divide, keep_if
 from sam_optax._params.views import is_variable
-from sam_optax.frame._auto_radius import SteeringState
+from sam_optax.frame._auto_radius import WIDEST_ANGLE, SteeringState
 
 State = TypeVar("State")
 
@@ -31,15 +31,23 @@ def before_reports(steering: SteeringState, angle: float) -> HeldOutState:
     return HeldOutState(steering, jnp.asarray(angle, dtype), jnp.zeros((), jnp.int32), *zeros)
 
 
+def _wanted_angle(train: jax.Array, held_out: jax.Array) -> jax.Array:
+    """From each loss as a share of its first report. docs/guides/auto-radius.md has the reasons."""
+    gap = 0.95 * held_out - train  # A twentieth is allowed for the noise of a small sample.
+    memorised = gap - jnp.maximum(1 - train, 0) / 2
+    return jnp.clip(jnp.clip(2 * gap, 0, 0.2) + 12 * jnp.maximum(memorised, 0), 0.01, WIDEST_ANGLE)
+
+
 @jax.jit
 def _after_report(state: HeldOutState, train: Scalar, held_out: Scalar) -> HeldOutState:
-    train, held_out = (jnp.asarray(x, state.target_angle.dtype) for x in (train, held_out))
-    first = keep_if(
-        state.reports == 0, (train, held_out), (state.first_train, state.first_held_out)
-    )
-    gap = 1 - divide(train, held_out) * divide(first[1], first[0])
-    new = HeldOutState(state.radius_state, jnp.clip(2 * gap, 0.01, 1), state.reports + 1, *first)
-    return keep_if(jnp.isfinite(train) & jnp.isfinite(held_out), new, state)
+    losses = jnp.array([train, held_out], state.target_angle.dtype)
+    is_first = state.reports == 0
+    first = jnp.where(is_first, losses, jnp.stack([state.first_train, state.first_held_out]))
+    shares = jnp.maximum(1 + divide(losses - first, jnp.abs(first)), 0)  # A loss may be negative.
+    wanted = _wanted_angle(*shares)
+    angle = jnp.where(is_first, wanted, (state.target_angle + wanted) / 2)
+    new = HeldOutState(state.radius_state, angle, state.reports + 1, *first)
+    return keep_if(jnp.isfinite(losses).all(), new, state)
 
 
 def report_losses(state: State, train: Scalar, held_out: Scalar) -> State:

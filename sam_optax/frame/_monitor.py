@@ -76,7 +76,9 @@ def monitored(
                 if info.g is not None:  # A bad batch spoils `g` too.
                     is_too_far &= jnp.isfinite(seen.g) & (seen.g > 0)
                 result = result._replace(u=_fallback(is_too_far, info, result.u))
-                steering = steer(auto, angle, steering, seen, is_too_far, state.step)
+                steering = steer(
+                    auto, angle, steering, seen, info.g is None, is_too_far, state.step
+                )
                 steering = held._replace(radius_state=steering) if held else steering
                 record = record._replace(steering=steering)
             record = as_copies_like(record, state, inputs.param_axes)
