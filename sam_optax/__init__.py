@@ -20,7 +20,6 @@ from sam_optax._guards.categories import (
     NoMethodWarning,
     PrecisionWarning,
     SAMWarning,
-    SetupError,
     SetupWarning,
     SingleBatchWarning,
 )
@@ -67,7 +66,6 @@ __all__ = [
     "RunningMeanState",
     "SAMState",
     "SAMWarning",
-    "SetupError",
     "SetupReport",
     "SetupWarning",
     "SingleBatchWarning",

@@ -7,9 +7,11 @@ from sam_optax._methods.looksam import LookSAMState
 from sam_optax._methods.momentum_sam import MomentumSAMState
 from sam_optax.frame import MethodState, SAMState
 from sam_optax.frame._auto_radius import SteeringState
+from sam_optax.frame._held_out import HeldOutState
 from sam_optax.frame._metrics import MonitorState
 
 _PATHS = {
+    HeldOutState: "sam_optax._held_out",
     LookSAMState: "sam_optax._looksam",
     MethodState: "sam_optax.frame",
     MomentumSAMState: "sam_optax._momentum_sam",

@@ -6,7 +6,7 @@ An example to read and copy, not part of the API. `make_epoch` has the training 
 import argparse
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -42,7 +42,7 @@ class Recipe(NamedTuple):
     method: optax.GradientTransformation
     learning_rate: float
     epochs: int = 60
-    ascent_fraction: float | None = None
+    ascent_fraction: Literal["auto"] | None = None
 
 
 class Result(NamedTuple):
@@ -52,12 +52,12 @@ class Result(NamedTuple):
     compile_seconds: float
 
 
-# The first is SAM's recipe with SAM taken out, and the second adds the untuned call to it. Each of
-# the others was the best of twelve on the validation set, over three seeds: learning rates of 0.01,
-# 0.03 and 0.1, by four of the setting in its comment.
+# The first is SAM's recipe with SAM taken out, and the second adds the recommended call to it.
+# Each of the others was the best of twelve on the validation set, over three seeds: learning rates
+# of 0.01, 0.03 and 0.1, by four of the setting in its comment.
 RECIPES = {
     "SGD": Recipe(optax.identity(), learning_rate=0.03),
-    'SAM, rho="auto"': Recipe(sam_optax.sam(rho="auto"), 0.03, ascent_fraction=1 / 16),
+    'SAM, "held_out"': Recipe(sam_optax.sam(rho="held_out"), 0.03, ascent_fraction="auto"),
     "SGD, weight decay": Recipe(optax.add_decayed_weights(0.01), 0.01),  # 0, 0.001, 0.01, 0.03
     "SGD, short run": Recipe(optax.identity(), 0.1, epochs=10),  # 5, 10, 20, 30
     "SAM": Recipe(sam_optax.sam(rho=0.5), 0.03),  # 0.1, 0.2, 0.3, 0.5
@@ -91,6 +91,7 @@ def init_params(seed: int) -> Tree:
     return MLP().init(jax.random.key(seed), np.zeros((1, 64), np.float32))
 
 
+@jax.jit
 def loss(params: Tree, batch: Data) -> jax.Array:
     logits = MLP().apply(params, batch.images)
     return optax.softmax_cross_entropy_with_integer_labels(logits, batch.labels).mean()
@@ -102,7 +103,7 @@ def accuracy(params: Tree, data: Data) -> jax.Array:
 
 
 def make_epoch(
-    tx: optax.GradientTransformationExtraArgs, ascent_fraction: float | None = None
+    tx: optax.GradientTransformationExtraArgs, ascent_fraction: Literal["auto"] | None = None
 ) -> Callable[[Tree, Data], Tree]:
     def step(carry: Tree, batch: Data) -> tuple[Tree, None]:
         params, state, _ = sam_optax.step(tx, loss, *carry, batch, ascent_fraction=ascent_fraction)
@@ -116,7 +117,7 @@ def shuffled_batches(data: Data, rng: np.random.Generator) -> Data:
     return Data(data.images[order], data.labels[order])
 
 
-def run(recipe: Recipe, train: Data, held_out: Data, seeds: int, bar: tqdm) -> Result:
+def run(recipe: Recipe, train: Data, validation: Data, test: Data, seeds: int, bar: tqdm) -> Result:
     """Trains once for each seed. The gradients and the training time are those of one run."""
     schedule = optax.cosine_decay_schedule(recipe.learning_rate, recipe.epochs * STEPS_PER_EPOCH)
     tx = optax.chain(recipe.method, optax.sgd(schedule, momentum=0.9))  # SAM goes first.
@@ -135,9 +136,12 @@ def run(recipe: Recipe, train: Data, held_out: Data, seeds: int, bar: tqdm) -> R
         for _ in range(recipe.epochs):
             batches = shuffled_batches(train, rng)
             params, state = jax.block_until_ready(epoch((params, state), batches))
+            if recipe.ascent_fraction:
+                losses = loss(params, train), loss(params, validation)
+                state = sam_optax.report_losses(state, *losses)
             bar.update()
         seconds.append(time.perf_counter() - start)
-        accuracies.append(float(accuracy(params, held_out)))
+        accuracies.append(float(accuracy(params, test)))
 
     steps = optax.tree.get(state, "count")
     if recipe.ascent_fraction:
@@ -167,18 +171,18 @@ def main(argv: Sequence[str] | None = None) -> None:
     if seeds < 1:
         parser.error("--seeds must be at least 1.")
 
-    train, _, test = load_data()
+    train, validation, test = load_data()
     print(f"An MLP on {TRAIN_SIZE} digits, {NOISE:.0%} of them mislabelled.", flush=True)
     results = {}
     epochs = seeds * sum(recipe.epochs for recipe in RECIPES.values())
     with tqdm(total=epochs, unit="epoch", leave=False) as bar:
         for name, recipe in RECIPES.items():
             bar.set_description(name)
-            results[name] = run(recipe, train, test, seeds, bar)
+            results[name] = run(recipe, train, validation, test, seeds, bar)
     print(f"\n{table(results)}\n")
     if seeds > 1:
         print(f"Mean ± standard deviation over {seeds} seeds; costs are for one run.")
-    print('"SGD" is SAM\'s recipe without SAM, and rho="auto" adds SAM to it with no tuning.')
+    print('"SGD" is SAM\'s recipe without SAM, and "held_out" adds SAM to it with no tuning.')
     print("The others were tuned alike on validation data.")
 
 

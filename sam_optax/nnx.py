@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 
 import sam_optax.linen  # noqa: F401  It says what to install if Flax is missing.
-from sam_optax._guards.categories import SetupError
 from sam_optax._guards.named_axes import bound_axes
 from sam_optax._numerics import Tree
 from sam_optax._numerics.mesh_axes import AxisName
@@ -71,7 +70,7 @@ def step(
         NoMethodWarning: If the optimiser holds no SAM method.
 
     Raises:
-        SetupError: As `sam_optax.step` does, and if the optimiser's `wrt` matches no variable.
+        ValueError: As `sam_optax.step` does, and if the optimiser's `wrt` matches no variable.
 
     Example:
         >>> import jax.numpy as jnp, optax, sam_optax
@@ -87,7 +86,7 @@ def step(
     params = as_pure(_trained(model, optimizer))
     check_keywords(loss_fn, args, extra_args, "step(model, optimizer, loss_fn, batch)")
     if not jax.tree.leaves(params):
-        raise SetupError(
+        raise ValueError(
             f"The optimiser's `wrt={optimizer.wrt!r}` matches no variable of the model, so nothing"
             " is trained. Use `wrt=nnx.Param`, or a filter that this model's variables match."
         )

@@ -68,9 +68,9 @@ def like(method, ascent=None, **fixed):
     )
 
 
-def _steered(rho, *, mask=1.0, is_probe=lambda t: True, **options):
+def _steered(rho, *, mask=1.0, on_own_rows=False, **options):
     """It has no use for `rho`, but a radius of 0 still means no SAM."""
-    steered = reference.Steered(warmup=1, is_probe=is_probe, mask=mask)
+    steered = reference.Steered(warmup=1, on_own_rows=on_own_rows, mask=mask)
     return (
         reference.sam(steered, ascent=steered, mask=mask, **options) if rho else reference.plain()
     )

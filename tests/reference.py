@@ -43,7 +43,7 @@ class Ascent:
     def observe(self, g):
         pass
 
-    def after(self, g, g_s):
+    def after(self, g, g_s, own_rows):
         pass
 
 
@@ -114,8 +114,8 @@ class Projected(Ascent):
 class Steered(Ascent):
     """`rho="auto"` around another ascent. Pass it as both `rho` and `ascent`."""
 
-    def __init__(self, inner=None, *, angle=0.6, warmup=128, is_probe=lambda t: True, mask=1.0):
-        self.inner, self.angle, self.is_probe = inner or Ascent(), angle, is_probe
+    def __init__(self, inner=None, *, angle=0.6, warmup=128, on_own_rows=False, mask=1.0):
+        self.inner, self.angle, self.on_own_rows = inner or Ascent(), angle, on_own_rows
         self.rho, self.last, self.sizes = 0.0, 0, []
         self.longest, self.warmup, self.mask = 0.0, warmup, mask
 
@@ -132,17 +132,28 @@ class Steered(Ascent):
     def observe(self, g):
         self.inner.observe(g)
 
-    def after(self, g, g_s):
-        if not self.is_probe(self.t):
-            return
+    def after(self, g, g_s, own_rows):
         g_ascent, d, w, length = np.mean(self.sizes, axis=0)
-        widened = min(self.angle * max(1, g_ascent / norm(g)) ** 0.5, 1.2)
-        angle = np.arctan2(norm(orthogonal(g_s, g)), np.vdot(g, g_s).real / norm(g))
-        growth = abs(np.log(norm(g_s) / norm(g)))
-        load = (angle / widened + growth / (3 * self.angle)) / max(self.share, 0.25)
+        pairs, whole, slack = (own_rows, g_s, 1.25) if self.on_own_rows else ([(g, g_s)], g, 1)
+        a, b, c = np.mean([[norm(x), norm(y), norm(y - x)] for x, y in pairs], axis=0)
+        angle = np.arccos(min(1, (a * a + b * b - c * c) / (2 * a * b)))
+        widened = min(self.angle * max(1, g_ascent / norm(whole)) ** 0.5, 1.2)
+        load = angle / widened + abs(np.log(b / a)) / (3 * self.angle)
+        load /= slack * max(self.share, 0.25)
         change = -min(0.5, 0.1 * max(1, self.t - self.last)) * np.log(max(load, 0.01))
         self.rho = np.clip((length or 1e-4 * w) * np.exp(change), 1e-6 * w, 0.25 * w) / d
         self.last, self.longest = self.t, min(2 * self.rho * d, 0.25 * w)
+
+
+def target_angles(reports):
+    """The dial of `rho="held_out"` after each report of two positive losses."""
+    angles = []
+    for train, held_out in np.divide(reports, reports[0]):
+        gap, fall = 0.95 * held_out - train, max(0, 1 - train)
+        wanted = min(0.2, max(0, 2 * gap)) + 12 * max(0, gap - fall / 2)
+        wanted = max(0.01, min(wanted, 5 * fall, 1.2))
+        angles.append(np.mean([wanted, *angles[-1:]]))
+    return angles
 
 
 def at(value, t):
@@ -151,14 +162,15 @@ def at(value, t):
 
 def both_gradients(w, grad_fns, rho, ascent, mask, through=lambda x: (x, 1.0)):
     g = np.mean([f(w) for f in grad_fns], axis=0)
-    g_s = []
+    g_s, own_rows = [], []
     for f in grad_fns:
         a = getattr(f, "ascent", f)
         d = ascent.direction(mask * a(w), w, rho, lambda x, a=a: mask * a(x))
         x, slope = through(w + rho * d)
         g_s.append(slope * f(x))
+        own_rows.append((a(w), a(x)))
     ascent.observe(mask * np.mean([getattr(f, "ascent", f)(w) for f in grad_fns], axis=0))
-    ascent.after(g, np.mean(g_s, axis=0))
+    ascent.after(g, np.mean(g_s, axis=0), own_rows)
     return g, np.mean(g_s, axis=0)
 
 

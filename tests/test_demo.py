@@ -17,7 +17,7 @@ def test_sam_and_looksam_resist_noisy_labels_at_their_stated_cost(capsys):
 
     assert {name: int(gradients) for name, _, gradients in rows} == {
         "SGD": 960,
-        'SAM, rho="auto"': 960 + 960 // 16 + 61,  # The descents, the ascents and the probes.
+        'SAM, "held_out"': 960 + 2 * 960 // 8,  # Two gradients of eight examples more a step.
         "SGD, weight decay": 960,
         "SGD, short run": 160,
         "SAM": 2 * 960,

@@ -295,7 +295,7 @@ def test_the_guides_looksam_follows_the_librarys(my_looksam, loop, options):
         optimizer = optax.sgd(0.1)
         if loop is with_nan_batches:
             optimizer = optax.apply_if_finite(optimizer, 10)
-        return loop(optax.chain(method(**{"rho": 0.2, "k": 3, **options}), optimizer))
+        return loop(optax.chain(method(**{"rho": 0.2, "k": 3, "alpha": 0.3, **options}), optimizer))
 
     with jax.default_matmul_precision("highest"):
         ours, theirs = path(my_looksam), path(sam_optax.looksam)

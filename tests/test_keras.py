@@ -1,14 +1,11 @@
 """`enable` and `SharpnessAware` follow the float64 references, and otherwise behave as Keras."""
 
-import functools
 import pickle
 import subprocess
 import sys
 
-import jax
 import keras
 import numpy as np
-import optax
 import pytest
 import scipy.sparse
 
@@ -103,18 +100,15 @@ def test_trajectory(way, method):
 
 
 def test_a_steered_radius_with_a_cheap_ascent_and_its_logs(way):
-    trainer = compiled(way, network(), sam_optax.sam("auto"), ascent_fraction=0.5)
+    method = sam_optax.sam(sam_optax.AutoRadius(0.6))
+    trainer = compiled(way, network(), method, ascent_fraction=0.5)
     path, logs = fit(trainer, epochs=3, validation_data=(X, Y))
-    tx = optax.chain(sam_optax.sam("auto"), problem.base_optimizer())
-    step = jax.jit(functools.partial(sam_optax.step, tx, problem.loss, ascent_fraction=0.5))
-    params, state, wanted = problem.params(), tx.init(problem.params()), []
-    for t in range(3 * STEPS):
-        params, state, _ = step(params, state, problem.batch(t % STEPS))
-        wanted.append(problem.flat(params))
-    np.testing.assert_allclose(path, wanted, atol=1e-4)
-    plain_path = reference.train(reference.plain(), problem.W0, problem.numpy_grad_fns() * 3)
-    assert abs(path - plain_path).max() > 1e-3
-    np.testing.assert_allclose(logs["sam_radius"][-1], sam_optax.metrics(state)["radius"], 0.01)
+    steered = reference.Steered(on_own_rows=True)
+    grad_fns = problem.numpy_cheap_grad_fns(steps=3 * STEPS, moving=True)
+    wanted = reference.train(reference.sam(steered, ascent=steered), problem.W0, grad_fns)
+    np.testing.assert_allclose(path, wanted, atol=3e-4)
+    assert logs["sam_radius"][-1] == pytest.approx(steered.share * steered.rho, rel=0.01)
+    assert steered.rho > 0.01
     assert {"loss", "val_loss", "sam_angle", "sam_gradients_per_step"} <= logs.keys()
 
 

@@ -97,7 +97,7 @@ JUDGES = {
         partial(_clothes, 1024), 640, 64, 3e-3, True, 0.1,
     ),
     "words": Task(
-        "Sentiment, a bag of words", BagOfWords(), partial(data.hashed_words, 4096),
+        "Sentiment, a bag of words", BagOfWords(), partial(data.hashed_words, 3072),
         640, 128, 3e-3, True, report_every=32,
     ),
     "load": Task(

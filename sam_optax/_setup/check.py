@@ -10,7 +10,6 @@ import numpy as np
 import optax
 
 from sam_optax._ascents.masked import perturbed_leaves
-from sam_optax._guards.categories import SetupError
 from sam_optax._guards.inspection import inspect
 from sam_optax._guards.interception import Description, replacing_methods
 from sam_optax._guards.jaxprs import OUTPUT, reached
@@ -110,7 +109,7 @@ def check_setup(
         A `SetupReport`.
 
     Raises:
-        SetupError: If the set-up would not train as SAM.
+        ValueError: If the set-up would not train as SAM.
 
     Example:
         >>> import jax.numpy as jnp, optax, sam_optax
@@ -126,7 +125,7 @@ def check_setup(
     w = trained_weights(params)
     sizes = [x.size for x in jax.tree.leaves(floats(w))]
     if not sizes:
-        raise SetupError("`params` has no floating-point array. Pass the model's parameters.")
+        raise ValueError("`params` has no floating-point array. Pass the model's parameters.")
     check_arrays_only(params)
     method, start = _method_and_state(tx, params)
     own_axes = tuple(jax.tree.leaves(method.axis_name))
@@ -156,7 +155,7 @@ def check_setup(
         for taken in range(1, _MOST_STEPS + 1):
             view, state, value = take_step(view, state, sign)
             if sign > 0 and not np.isfinite(value + norm(view, ())):
-                raise SetupError(
+                raise ValueError(
                     "The loss or the weights are not finite after a few steps. Check that `loss_fn`"
                     " and its gradient are finite at `params`, then lower `rho` or the step size."
                 )
@@ -181,7 +180,7 @@ def check_setup(
         raise
     weights = program.replace(outvars=program.outvars[: len(jax.tree.leaves(floats(params)))])
     if OUTPUT not in reached(weights, program.invars[-1:]):
-        raise SetupError(
+        raise ValueError(
             "No leaf is ever updated. `optax.freeze` and `optax.selective_transform` take a"
             " function for True, so give them a tree of bools: `freeze_mask=frozen(params)`."
         )
@@ -190,7 +189,7 @@ def check_setup(
     g = compiled(lambda w: loss.gradient(w, args, None)[0])(w)
     if optax.tree.vdot(g, add_scaled(move, -1, run(-1.0)[0])).real > 0:
         place = "inside" if method.optimizer else "after"
-        raise SetupError(
+        raise ValueError(
             f"Updates go up the gradient: there is no optimiser {place} `{method.name}`, or there"
             " are two. Give every leaf one, such as `optax.adamw(1e-3)`."
         )
@@ -199,7 +198,7 @@ def check_setup(
         check_cutting(loss, w, args, parts, weight, compiled)
     # An injected schedule may start at 0.
     if is_numeric(method.rho) and method.rho == 0 and not _has_injected_schedule(state):
-        raise SetupError("`rho` is 0, so nothing is perturbed. Start at `rho=0.05`.")
+        raise ValueError("`rho` is 0, so nothing is perturbed. Start at `rho=0.05`.")
 
     (own,) = method_states(state)
     return SetupReport(
@@ -227,7 +226,7 @@ def _method_and_state(tx: Any, params: Tree) -> tuple[Description, optax.OptStat
     with replacing_methods(noted), jax.disable_jit():  # A cached `init` would not meet the method.
         state = tx.init(params)
     if not methods:
-        raise SetupError(f"There is no SAM method in the chain. Put one first: {ORDER}.")
+        raise ValueError(f"There is no SAM method in the chain. Put one first: {ORDER}.")
     return methods[0], state
 
 

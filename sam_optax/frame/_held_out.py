@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 from sam_optax._guards.arguments import Scalar
 from sam_optax._guards.known_states import states_of_kind
@@ -31,23 +32,29 @@ def before_reports(steering: SteeringState, angle: float) -> HeldOutState:
     return HeldOutState(steering, jnp.asarray(angle, dtype), jnp.zeros((), jnp.int32), *zeros)
 
 
+def _share(loss: Any, first: jax.Array) -> jax.Array:
+    """`loss / first`, in a form that also falls when a negative loss does."""
+    return jnp.maximum(1 + divide(loss - first, jnp.abs(first)), 0)
+
+
 def _wanted_angle(train: jax.Array, held_out: jax.Array) -> jax.Array:
     """From each loss as a share of its first report. docs/guides/auto-radius.md has the reasons."""
     gap = 0.95 * held_out - train  # A twentieth is allowed for the noise of a small sample.
-    memorised = gap - jnp.maximum(1 - train, 0) / 2
-    return jnp.clip(jnp.clip(2 * gap, 0, 0.2) + 12 * jnp.maximum(memorised, 0), 0.01, WIDEST_ANGLE)
+    fall = 1 - train
+    angle = jnp.clip(2 * gap, 0, 0.2) + 12 * jnp.maximum(gap - fall / 2, 0)
+    # The limit by the fall keeps a wide angle from stalling the run for good.
+    return jnp.clip(jnp.minimum(angle, 5 * fall), 0.01, WIDEST_ANGLE)
 
 
 @jax.jit
 def _after_report(state: HeldOutState, train: Scalar, held_out: Scalar) -> HeldOutState:
-    losses = jnp.array([train, held_out], state.target_angle.dtype)
+    losses = optax.tree.cast_like((train, held_out), (state.first_train, state.first_held_out))
     is_first = state.reports == 0
-    first = jnp.where(is_first, losses, jnp.stack([state.first_train, state.first_held_out]))
-    shares = jnp.maximum(1 + divide(losses - first, jnp.abs(first)), 0)  # A loss may be negative.
-    wanted = _wanted_angle(*shares)
+    first = keep_if(is_first, losses, (state.first_train, state.first_held_out))
+    wanted = _wanted_angle(*map(_share, losses, first))
     angle = jnp.where(is_first, wanted, (state.target_angle + wanted) / 2)
     new = HeldOutState(state.radius_state, angle, state.reports + 1, *first)
-    return keep_if(jnp.isfinite(losses).all(), new, state)
+    return keep_if(jnp.isfinite(train) & jnp.isfinite(held_out), new, state)
 
 
 def report_losses(state: State, train: Scalar, held_out: Scalar) -> State:

@@ -18,7 +18,7 @@ from tests.frame.test_cheap_ascent import cheap_step
 from tests.problem import STEPS, flat
 
 SAM, LONG, WARMUP = BY_NAME["sam"], 35, 12
-AUTO = sam_optax.AutoRadius(warmup_steps=WARMUP)
+AUTO = sam_optax.AutoRadius(0.6, warmup_steps=WARMUP)
 
 
 def long_run(tx, step):
@@ -60,9 +60,8 @@ def test_trajectory_with_a_cheap_ascent_and_another_angle(shards):
     )
     # This also proves, by their types, that all the shards hold one radius.
     step = (layouts.under_shard_map if shards > 1 else jax.jit)(cheap_step(tx))
-    probes = (0, 1, 2, 4, 8, 17, 34)
     grad_fns = problem.numpy_cheap_grad_fns(shards, LONG)
-    wanted = expected("sam", grad_fns, angle=0.4, is_probe=lambda t: t in probes)
+    wanted = expected("sam", grad_fns, angle=0.4, on_own_rows=True)
     assert_is_sam_s_path(long_run(tx, step)[0], wanted)
 
 
@@ -81,11 +80,12 @@ def test_every_method_finds_its_range_from_below(method):
     assert found["relative_radius"] < 0.26
 
 
-def test_by_default_the_warm_up_takes_128_steps():
+def test_by_default_the_angle_is_gentle_and_the_warm_up_takes_128_steps():
     tx = SAM.optimizer(rho="auto")
     path = long_run(tx, jax.jit(problem.make_step(tx)))[0]
-    assert_is_sam_s_path(path, expected(warmup=128))
-    assert abs(path - expected(warmup=1)).max() > 0.05
+    np.testing.assert_allclose(path, expected(angle=0.1, warmup=128), atol=3e-5)
+    for other in {"angle": 1e-3, "warmup": 128}, {"angle": 0.1, "warmup": 1}, {"warmup": 128}:
+        assert abs(path - expected(**other)).max() > 1e-3
 
 
 def scanned(tx, loss, w, steps):
@@ -141,16 +141,46 @@ def test_a_non_finite_batch_leaves_the_radius_alone():
     chex.assert_tree_all_finite(after[0])
 
 
-def test_a_radius_that_leaves_the_domain_of_the_loss_shrinks():
-    def loss(variance, _):
-        return jnp.sum(jnp.sqrt(variance) ** 2 + 0.01 * variance**2)
+@pytest.mark.parametrize("fraction", [None, 1 / 4])
+def test_probabilities_stay_finite_though_the_perturbation_crosses_zero(fraction):
+    truth = jnp.array([0.03, 0.17, 0.3, 0.5])
+    tx = optax.chain(sam_optax.sam(sam_optax.AutoRadius(1.0, warmup_steps=0)), optax.adam(1e-3))
 
-    tx = optax.chain(sam_optax.sam("auto"), optax.apply_if_finite(optax.sgd(0.0), 1000))
-    (_, state), _ = scanned(tx, lambda w, t: -loss(w, t), jnp.array([0.01, 1.0]), 200)
-    assert 0 < state[1].total_notfinite < 30
+    def loss(p, counts):
+        return jnp.mean(jnp.sum((jnp.sqrt(p) - jnp.sqrt(counts)) ** 2, axis=1))
+
+    def step(carry, key):
+        counts = truth * jax.random.uniform(key, (32, 4), minval=0.5, maxval=1.5)
+        p, state, _ = sam_optax.step(tx, loss, *carry, counts, ascent_fraction=fraction)
+        return (p, state), p
+
+    keys = jax.random.split(jax.random.key(0), 600)
+    (_, state), path = jax.lax.scan(step, (truth, tx.init(truth)), keys)
+    assert state[0].ascent_state.steering.has_range, "The perturbation never crossed."
+    assert path.min() > 0
+    np.testing.assert_allclose(path[-1], truth, atol=0.06)
 
 
-def test_an_ascent_whose_length_jumps_between_probes_stays_within_its_limit():
+@pytest.mark.parametrize("masked", [-1e9, -np.inf])
+@pytest.mark.parametrize("name", ["sam", "asam"])
+def test_a_buffer_among_the_weights_has_no_say(name, masked):
+    tx = optax.chain(getattr(sam_optax, name)(AUTO), optax.sgd(0.1))
+    buffer, w = jnp.array([0, masked, 0]), jnp.array([1.0, 2.0, -1.0])
+
+    def run(params):
+        def loss(p, _):
+            scores = p["w"] + jax.lax.stop_gradient(p.get("mask", buffer))
+            return -jax.nn.log_softmax(scores)[2] + 0.1 * jnp.sum(p["w"] ** 4)
+
+        (params, _), log = scanned(tx, loss, params, 40)
+        return params["w"], log["radius"][-1]
+
+    apart, among = run({"w": w}), run({"w": w, "mask": buffer})
+    np.testing.assert_allclose(flat(among), flat(apart), rtol=1e-4)
+    assert apart[1] > 0.01
+
+
+def test_an_ascent_whose_length_jumps_stays_within_its_limit():
     tx, w = sam_optax.usam(sam_optax.AutoRadius(warmup_steps=0)), jnp.array([3.0, 4.0])
 
     @jax.jit

@@ -1,6 +1,4 @@
-"""Where the plain optimiser trains on a batch, so does the untuned call."""
-
-import functools
+"""Where the plain optimiser trains on a batch, so does a steered radius."""
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +14,8 @@ from tests.frame.devices import layouts
 RNG = np.random.default_rng(0)
 X, Y = RNG.normal(size=(256, 8)).astype(np.float32), RNG.normal(size=256).astype(np.float32)
 W = {"in": RNG.normal(size=(8, 32)).astype(np.float32) / 3, "out": np.full(32, 0.1, np.float32)}
-AT_ONCE = sam_optax.AutoRadius(warmup_steps=0)
+WIDE = sam_optax.AutoRadius(0.6)
+AT_ONCE = sam_optax.AutoRadius(0.6, warmup_steps=0)
 
 
 def errors(w, x, y, dtype=jnp.float32):
@@ -89,46 +88,34 @@ def test_an_ascent_that_ignores_its_argument_is_told():
         whole, blind = jax.grad(lambda p: loss(p, (X, Y))), jax.grad(lambda _: loss(w, (X, Y)))
         return tx.update(None, tx.init(w), w, grad_fn=whole, ascent_grad_fn=blind)
 
-    with pytest.raises(sam_optax.SetupError, match="`ascent_grad_fn`"):
+    with pytest.raises(ValueError, match="`ascent_grad_fn`"):
         jax.jit(update)(W)
 
 
-def test_with_no_probe_at_all_it_is_sam_at_the_default_radius():
-    def final(rho):
-        tx = optax.chain(sam_optax.sam(rho), optax.sgd(0.1))
-        return sam_optax.step(tx, loss, W, tx.init(W), (X, Y), ascent_fraction=0.25, probe=False)[0]
-
-    np.testing.assert_allclose(final(AT_ONCE)["in"], final(0.05)["in"], atol=1e-7)
-    assert abs(final(AT_ONCE)["in"] - final(0.0)["in"]).max() > 1e-4
-
-
-@pytest.mark.parametrize("is_static", [False, True])
-def test_a_second_gradient_that_is_not_finite_between_probes_cuts_the_radius_at_once(is_static):
+def test_a_second_gradient_that_is_not_finite_spoils_no_update_and_restarts_the_radius():
     def with_an_edge(w, batch, t):
         room = jnp.where(t < 60, 1e3, 1e-2) - optax.tree.norm(optax.tree.sub(w, W), squared=True)
         return loss(w, batch) + 1e-9 * jnp.sqrt(room)
 
-    tx, found = sam_optax.sam(AT_ONCE), []
+    tx = sam_optax.sam(AT_ONCE)
 
-    @functools.partial(jax.jit, static_argnums=2)
-    def update(state, t, probe):
+    def update(state, t):
         whole, part = (
             jax.grad(lambda w, n=n: with_an_edge(w, (X[:n], Y[:n]), t)) for n in (256, 16)
         )
-        return tx.update(None, state, W, grad_fn=whole, ascent_grad_fn=part, probe=probe)
+        u, state = tx.update(None, state, W, grad_fn=whole, ascent_grad_fn=part)
+        return state, (state.radius, optax.tree.norm(u))
 
-    state = tx.init(W)
-    for t in range(67):
-        u, state = update(state, t, sam_optax.is_probe_step(t) if is_static else None)
-        found.append((float(state.radius), bool(np.isfinite(u["in"]).all())))
-    assert found[60] == (found[59][0], False)
-    assert found[61][0] == found[60][0] / 2
-    assert found[66][1]
+    radius, size = jax.lax.scan(update, tx.init(W), jnp.arange(70))[1]
+    assert radius[60] > 0.1  # Beyond the edge.
+    assert size[60] == radius[61] == 0
+    assert (np.delete(size, 60) > 0).all()
+    assert (radius[62:] > 0).all()
 
 
 @pytest.mark.parametrize("fraction", [None, 1 / 16])
 def test_bad_batches_are_shown_and_are_not_blamed_on_the_radius(fraction):
-    tx, clean = optax.chain(sam_optax.sam("auto"), optax.sgd(0.1)), np.zeros(300, bool)
+    tx, clean = optax.chain(sam_optax.sam(WIDE), optax.sgd(0.1)), np.zeros(300, bool)
 
     def step(state, is_bad):
         batch = X, Y * jnp.where(is_bad & (np.arange(256) == 1), jnp.nan, 1)
@@ -162,7 +149,7 @@ def test_a_loss_scale_that_changes_does_not_move_the_radius(fraction):
         def scaled(w, batch, t):
             return loss(w, batch) * jnp.where(t < 40, 2.0**15, later)
 
-        return radii(200, scaled, "auto", ascent_fraction=fraction)
+        return radii(200, scaled, WIDE, ascent_fraction=fraction)
 
     assert run(2.0**15)[-1] > 0.05
     np.testing.assert_allclose(run(2.0**11), run(2.0**15), rtol=1e-4)
@@ -181,7 +168,7 @@ def test_round_off_in_bfloat16_does_not_hold_the_radius_back(fraction):
                 hidden = jax.nn.relu(hidden @ kernel)
             return jnp.mean((hidden.astype(jnp.float32).mean(axis=1) - jnp.asarray(y)[rows]) ** 2)
 
-        return radii(130, rounded, "auto", layers, np.arange(32), ascent_fraction=fraction)
+        return radii(130, rounded, WIDE, layers, np.arange(32), ascent_fraction=fraction)
 
     exact = run(jnp.float32)
     ratio = run(jnp.bfloat16)[1:] / exact[1:]
@@ -210,8 +197,9 @@ def test_shards_that_hold_only_padding_do_not_loosen_the_limit(padding):
 
 
 @pytest.mark.devices
-def test_replicas_that_average_all_but_the_ascent_keep_one_state():
-    tx = sam_optax.sam(AT_ONCE)
+@pytest.mark.parametrize("method", [sam_optax.sam, sam_optax.vasso, sam_optax.friendly_sam])
+def test_replicas_that_average_all_but_the_ascent_keep_one_state(method):
+    tx = method(AT_ONCE)
 
     def run(batch):
         def whole(w):

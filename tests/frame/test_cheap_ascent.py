@@ -21,8 +21,8 @@ SAM, LOOKSAM = BY_NAME["sam"], BY_NAME["looksam"]
 
 
 def expected(method, shards=1, moving=False, **options):
-    probes = {"is_probe": lambda t: t in (0, 1, 2, 4)} if method.steers else {}
-    step = method.reference(RHO, **probes, **options)
+    options |= {"on_own_rows": True} if method.steers else {}
+    step = method.reference(RHO, **options)
     path = reference.train(step, problem.W0, problem.numpy_cheap_grad_fns(shards, moving=moving))
     assert abs(path - method.expected(shards=shards)).max() > 5e-4
     return path
@@ -53,7 +53,7 @@ EVALUATIONS = {
     "looksam": (10, 3),
     "look_layer_sam": (10, 3),
     "late_sam": (7, 5),
-    "auto": (11, 7),
+    "auto": (7, 14),
     "multistep_sam": (7, 14),
     **dict.fromkeys(["gsam", "gradient_norm_penalty", "custom_sam", "cram"], (14, 7)),
 }

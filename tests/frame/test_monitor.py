@@ -57,22 +57,22 @@ def test_the_measures(rho, scale):
     )
 
 
-def test_with_a_cheap_ascent_g_is_taken_on_the_probe_steps_alone():
+def test_with_a_cheap_ascent_the_angle_costs_one_more_gradient_of_its_rows():
     tx, calls = SAM.optimizer(monitor=True), collections.Counter()
     path, _, state = SAM.train(tx, step=jax.jit(cheap_step(tx, calls)))
     assert_follows(path, expected(SAM))
     jax.effects_barrier()
-    assert calls == {"whole": 7 + 4, "part": 7}
-    assert sam_optax.metrics(state)["gradients_per_step"] == pytest.approx((11 + 7 / 2) / 7)
+    assert calls == {"whole": 7, "part": 14}
+    assert sam_optax.metrics(state)["gradients_per_step"] == pytest.approx(1 + 2 / 2)
 
 
-@pytest.mark.parametrize(("probe", "passes"), [(False, 2), (True, 3)])
-def test_a_static_probe_leaves_no_branch_on_an_accelerator(probe, passes):
-    tx = SAM.optimizer(rho="auto")
-    module = lower(cheap_step(tx, probe=probe), tx, "cuda")
+@pytest.mark.parametrize("rho", ["auto", "held_out"])
+def test_a_steered_radius_leaves_no_branch_on_an_accelerator(rho):
+    tx = SAM.optimizer(rho=rho)
+    module = lower(cheap_step(tx), tx, "cuda")
     assert "stablehlo.while" not in module
     assert not computed_branches(module)
-    assert module.count("stablehlo.tanh") == passes
+    assert module.count("stablehlo.tanh") == 3
 
 
 def test_metrics_of_an_nnx_optimiser():
@@ -83,12 +83,10 @@ def test_metrics_of_an_nnx_optimiser():
     assert all(isinstance(x, jax.Array) and x > 0 for x in found.values())
 
 
-@pytest.mark.parametrize(
-    ("tx", "message"), [(sam_optax.sam(), "`monitor=True`"), (optax.sgd(0.1), "holds 0")]
-)
-def test_a_state_with_nothing_to_report_is_refused(tx, message):
-    with pytest.raises(ValueError, match=message):
-        sam_optax.metrics(tx.init(jnp.ones(2)))
+def test_a_method_that_measures_nothing_is_refused_and_a_baseline_has_no_metrics():
+    with pytest.raises(ValueError, match="`monitor=True`"):
+        sam_optax.metrics(sam_optax.sam().init(jnp.ones(2)))
+    assert sam_optax.metrics(optax.adam(0.1).init(jnp.ones(2))) == {}
 
 
 @pytest.mark.parametrize("way", ["a scan", "a list"])
@@ -101,6 +99,6 @@ def test_a_cheap_ascent_s_cost_beside_a_grad_fn_that_accumulates_or_takes_notes(
             return notes.append(p) or gradient(p, x)
         return jax.lax.scan(lambda g, x: (g + gradient(p, x), None), 0 * p, x.reshape(8, 4, 4))[0]
 
-    keywords = {"grad_fn": whole, "ascent_grad_fn": lambda p: gradient(p, x[:2]), "probe": False}
+    keywords = {"grad_fn": whole, "ascent_grad_fn": lambda p: gradient(p, x[:2])}
     _, state = jax.jit(lambda state: tx.update(None, state, w, **keywords))(tx.init(w))
-    assert sam_optax.metrics(state)["gradients_per_step"] == 1 + 1 / 16
+    assert sam_optax.metrics(state)["gradients_per_step"] == 1 + 2 / 16

@@ -20,8 +20,7 @@ STEPS = {
     "reuse": (1, 1),
     "refresh": (2, 3),
     "momentum": (1, 1),
-    "untuned": (2, 2),
-    "probe": (3, 3),
+    "recommended": (3, 3),
 }
 # Room for scalars and partial sums: a hundredth of a copy of the parameters.
 ROOM = 0.01

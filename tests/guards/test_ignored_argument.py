@@ -47,20 +47,20 @@ def test_an_ignored_argument_is_told(slip, jit):
         tx, g = sam_optax.sam(), jax.grad(loss)(w)
         return tx.update(g, tx.init(w), w, **SLIPS[slip](w, g))
 
-    with pytest.raises(sam_optax.SetupError, match="not SAM"):
+    with pytest.raises(ValueError, match="not SAM"):
         jit(update)(PARAMS)
 
 
 @each([method for method in BY_NAME.values() if not method.wraps])
 def test_every_method_tells(method):
     tx = method.optimizer()
-    with pytest.raises(sam_optax.SetupError):
+    with pytest.raises(ValueError, match="does not use"):
         jax.eval_shape(lambda w: tx.update(w, tx.init(w), w, value_fn=lambda q: loss(w)), PARAMS)
 
 
 def test_a_penalty_on_the_argument_does_not_hide_it():
     tx = sam_optax.sam()
-    with pytest.raises(sam_optax.SetupError, match="closes over"):
+    with pytest.raises(ValueError, match="closes over"):
         jax.eval_shape(
             lambda w: tx.update(w, tx.init(w), w, value_fn=lambda q: loss(w) + decay(q)), PARAMS
         )
@@ -68,14 +68,14 @@ def test_a_penalty_on_the_argument_does_not_hide_it():
 
 def test_a_mask_on_leaves_that_the_loss_never_uses_is_told():
     tx, params = sam_optax.sam(mask={"used": False, "spare": True}), {"used": PARAMS, "spare": 1.0}
-    with pytest.raises(sam_optax.SetupError, match="`mask`"):
+    with pytest.raises(ValueError, match="`mask`"):
         jax.eval_shape(
             lambda w: tx.update(w, tx.init(w), w, value_fn=lambda q: loss(q["used"])), params
         )
 
 
 def test_value_and_grad_tells():
-    with pytest.raises(sam_optax.SetupError, match="`fun`"):
+    with pytest.raises(ValueError, match="`fun`"):
         jax.jit(lambda w: sam_optax.value_and_grad(lambda q: loss(w))(w))(PARAMS)
 
 

@@ -7,7 +7,6 @@ import numpy as np
 import optax
 import pytest
 
-import sam_optax
 from tests import problem, reference
 from tests.family import (
     COMBINATIONS,
@@ -166,7 +165,7 @@ def test_nothing_to_train(method, params):
 
 @every_method
 def test_an_all_false_mask_is_refused(method):
-    with pytest.raises(sam_optax.SetupError, match="`mask` selects no"):
+    with pytest.raises(ValueError, match="`mask` selects no"):
         method.optimizer(mask=False).init(problem.params())
 
 

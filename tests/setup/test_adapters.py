@@ -66,7 +66,7 @@ every_step = pytest.mark.parametrize("step", [plain_step, take_step, linen_step,
 )
 def test_a_fault_in_the_chain_is_refused(step, name):
     tx, message = FAULTS[name]
-    with pytest.raises(s.SetupError, match=message):
+    with pytest.raises(ValueError, match=message):
         step(tx, **({"value": 1.0} if "plateau" in name else {}))
 
 
@@ -93,7 +93,7 @@ def test_a_keyword_that_is_optional_and_no_array_reaches_the_optimiser(step):
 
 @every_step
 def test_a_method_alone_is_told(step):
-    with pytest.raises(s.SetupError, match="no optimiser"):
+    with pytest.raises(ValueError, match="no optimiser"):
         step(SAM)
 
 
@@ -167,7 +167,7 @@ def test_nnx_tells_of_functions_that_it_would_not_use():
 
 
 def test_nnx_tells_of_a_wrt_that_matches_nothing():
-    with pytest.raises(s.SetupError, match="`wrt="):
+    with pytest.raises(ValueError, match="`wrt="):
         nnx_step(chain(SAM, SGD), wrt=nnx.LoRAParam)
 
 
@@ -185,5 +185,5 @@ def test_nnx_refuses_a_loss_that_closes_over_the_model(jit, cuts, decay, is_glob
 
         return s.nnx.step(model, optimizer, loss_fn, jnp.ones((4, 2)), **cuts)
 
-    with pytest.raises(s.SetupError, match="not SAM"):
+    with pytest.raises(ValueError, match="not SAM"):
         jit(step)(outer, nnx.Optimizer(outer, chain(SAM, SGD), wrt=nnx.Param))
