@@ -58,6 +58,7 @@ nav:
       - A training step: guides/training.md
       - Choose a method and rho: guides/choosing.md
       - A radius that steers itself: guides/auto-radius.md
+      - Where SAM does not help: guides/when-not.md
       - Troubleshooting: guides/troubleshooting.md
   - Your library:
       - Flax: guides/flax.md
@@ -80,8 +81,9 @@ nav:
       - Does SAM find a flatter minimum?: analysis/sgd-vs-sam.md
       - Choose k from drift: analysis/drift.md
   - Results:
-      - Accuracy: results/accuracy.md
-      - SAM with nothing to tune: results/auto-radius.md
+      - A radius that steers itself: results/auto-radius.md
+      - CIFAR-100: results/cifar.md
+      - A tuned SAM on small tasks: results/accuracy.md
       - Forecasting with SAMformer: results/forecasting.md
       - Pretrained models: results/fine-tuning.md
       - Language models: results/language-models.md

@@ -73,17 +73,21 @@ class MLP(nn.Module):
         return nn.Dense(10)(x)
 
 
+def mislabelled(data: Data, share: float, rng: np.random.Generator) -> Data:
+    wrong, labels = round(share * len(data.labels)), data.labels.copy()
+    labels[:wrong] = (labels[:wrong] + rng.integers(1, 10, wrong)) % 10
+    return Data(data.images, labels)
+
+
 def load_data(noise: float = NOISE) -> tuple[Data, Data, Data]:
     """The training, validation and test sets. A share `noise` of the training labels is wrong."""
     images, labels = load_digits(return_X_y=True)
     rng = np.random.default_rng(0)
     order = rng.permutation(len(labels))
     images, labels = (images[order] / 8 - 1).astype(np.float32), labels[order]
-    wrong = round(noise * TRAIN_SIZE)
-    labels[:wrong] = (labels[:wrong] + rng.integers(1, 10, wrong)) % 10
     ends = [TRAIN_SIZE, TRAIN_SIZE + VALIDATION_SIZE]
     train, validation, test = map(Data, np.split(images, ends), np.split(labels, ends))
-    return train, validation, test
+    return mislabelled(train, noise, rng), validation, test
 
 
 @jax.jit
@@ -117,7 +121,7 @@ def shuffled_batches(data: Data, rng: np.random.Generator) -> Data:
     return Data(data.images[order], data.labels[order])
 
 
-def run(recipe: Recipe, train: Data, validation: Data, test: Data, seeds: int, bar: tqdm) -> Result:
+def run(recipe: Recipe, train: Data, held_out: Data, test: Data, seeds: int, bar: tqdm) -> Result:
     """Trains once for each seed. The gradients and the training time are those of one run."""
     schedule = optax.cosine_decay_schedule(recipe.learning_rate, recipe.epochs * STEPS_PER_EPOCH)
     tx = optax.chain(recipe.method, optax.sgd(schedule, momentum=0.9))  # SAM goes first.
@@ -137,7 +141,7 @@ def run(recipe: Recipe, train: Data, validation: Data, test: Data, seeds: int, b
             batches = shuffled_batches(train, rng)
             params, state = jax.block_until_ready(epoch((params, state), batches))
             if recipe.ascent_fraction:
-                losses = loss(params, train), loss(params, validation)
+                losses = loss(params, train), loss(params, held_out)
                 state = sam_optax.report_losses(state, *losses)
             bar.update()
         seconds.append(time.perf_counter() - start)
@@ -172,18 +176,20 @@ def main(argv: Sequence[str] | None = None) -> None:
         parser.error("--seeds must be at least 1.")
 
     train, validation, test = load_data()
+    # Whoever has noisy labels to train on has noisy ones to hold out.
+    held_out = mislabelled(validation, NOISE, np.random.default_rng(0))
     print(f"An MLP on {TRAIN_SIZE} digits, {NOISE:.0%} of them mislabelled.", flush=True)
     results = {}
     epochs = seeds * sum(recipe.epochs for recipe in RECIPES.values())
     with tqdm(total=epochs, unit="epoch", leave=False) as bar:
         for name, recipe in RECIPES.items():
             bar.set_description(name)
-            results[name] = run(recipe, train, validation, test, seeds, bar)
+            results[name] = run(recipe, train, held_out, test, seeds, bar)
     print(f"\n{table(results)}\n")
     if seeds > 1:
         print(f"Mean ± standard deviation over {seeds} seeds; costs are for one run.")
     print('"SGD" is SAM\'s recipe without SAM, and "held_out" adds SAM to it with no tuning.')
-    print("The others were tuned alike on validation data.")
+    print("The others were tuned alike on clean validation data.")
 
 
 if __name__ == "__main__":
