@@ -28,7 +28,7 @@ TESTS = {
     "test-frame": ["tests/frame", "tests/guards", "tests/setup"],
     "test-step": ["tests/training"],
     "test-flax": ["tests/test_linen.py", "tests/test_nnx.py", "tests/test_demo.py"],
-    "test-keras": ["tests/test_keras.py"],
+    "test-keras": ["tests/test_keras.py", "tests/test_keras_held_out.py"],
     "test-analysis": ["tests/analysis"],
     "test-compression": ["tests/compression"],
     "test-benchmarks": ["tests/benchmarks"],

@@ -10,8 +10,11 @@ from tqdm import tqdm
 from benchmarks.accuracy import report
 from benchmarks.accuracy.arms import BASE, SAM, repeat, tune
 from benchmarks.accuracy.store import Store
-from benchmarks.accuracy.tasks import CLASSIFIERS, DEVELOPMENT_TASKS
+from benchmarks.accuracy.tasks import CLASSIFIERS
 from benchmarks.common.tables import markdown
+
+# Those on which the rule was chosen.
+DEVELOPMENT_TASKS = "mlp-clean", "mlp-noisy", "vit-clean", "vit-noisy", "digits-noisy"
 
 
 class Check(NamedTuple):

@@ -138,6 +138,8 @@ def steer(
     new = state._replace(next_radius=radius, max_length=max_length, last_probe=step)
 
     is_sound = jnp.isfinite(jnp.stack(seen)).all() & (seen.g > 0) & (unit > 0)
+    if is_on_own_rows:  # If these are sound, one failure is more likely a bad example elsewhere.
+        is_too_far &= ~jnp.isfinite(seen.g_s) | (step - state.last_probe > 1)
     # From zero, the next step is a plain one, which shows a fault that is not the radius's.
     afresh = state._replace(next_radius=jnp.zeros_like(radius), has_range=jnp.array(True))
     return keep_if(is_too_far, afresh, keep_if(is_sound, new, state))

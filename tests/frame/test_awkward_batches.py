@@ -119,8 +119,9 @@ def test_bad_batches_are_shown_and_are_not_blamed_on_the_radius(fraction):
 
     def step(state, is_bad):
         batch = X, Y * jnp.where(is_bad & (np.arange(256) == 1), jnp.nan, 1)
-        w, state, _ = sam_optax.step(tx, loss, W, state, batch, ascent_fraction=fraction)
-        return state, (state[0].radius, jnp.isfinite(optax.tree.norm(w)))
+        w, state, value = sam_optax.step(tx, loss, W, state, batch, ascent_fraction=fraction)
+        # Beside a cheap ascent the fault may be the radius's, so only the loss shows it.
+        return state, (state[0].radius, jnp.isfinite(value if fraction else optax.tree.norm(w)))
 
     run = jax.jit(lambda is_bad: jax.lax.scan(step, tx.init(W), is_bad)[1])
     is_bad = np.arange(300) % 7 == 3
@@ -128,6 +129,19 @@ def test_bad_batches_are_shown_and_are_not_blamed_on_the_radius(fraction):
     np.testing.assert_array_equal(is_finite, ~is_bad)
     np.testing.assert_allclose(radius[-1], usual[-1], rtol=0.1)
     assert usual[-1] > 0.05
+
+
+def test_a_fault_that_lasts_reaches_the_update_so_that_a_loss_scale_learns_of_it():
+    tx = sam_optax.sam(AT_ONCE)
+
+    def update(state, factor):
+        whole, part = (jax.grad(lambda w, n=n: loss(w, (X[:n], Y[:n]))) for n in (256, 16))
+        keywords = {"grad_fn": lambda w: optax.tree.scale(factor, whole(w)), "ascent_grad_fn": part}
+        u, state = tx.update(None, state, W, **keywords)
+        return state, jnp.isfinite(optax.tree.norm(u))
+
+    is_finite = jax.lax.scan(update, tx.init(W), jnp.where(np.arange(14) < 10, 1, np.inf))[1]
+    assert is_finite.tolist() == [True] * 12 + [False] * 2
 
 
 def test_two_kinds_of_batch_in_turn_give_one_radius_whichever_comes_first():

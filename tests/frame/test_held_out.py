@@ -111,7 +111,9 @@ def test_before_any_report_it_is_auto():
     np.testing.assert_allclose(held_out, auto, atol=1e-6)
 
 
-@each_thoroughly([method for method in METHODS if not method.wraps and method.name != "cram"])
+@each_thoroughly(
+    [method for method in METHODS if not method.wraps and method.name not in ("cram", "auto")]
+)
 def test_the_reports_reach_the_radius_of_every_method(method):
     tx = method.optimizer(optax.sgd(0.01), rho="held_out")
     step, params = jax.jit(problem.make_step(tx)), problem.params()

@@ -130,7 +130,7 @@ def test_a_parameter_may_share_a_name_with_a_state_field():
 
 def test_an_update_can_be_differentiated(x64):
     def second_update(rho):
-        tx, params = sam_optax.looksam(rho), problem.params(jnp.float64)
+        tx, params = sam_optax.looksam(rho, alpha=0.3), problem.params(jnp.float64)
         _, state = tx.update(GRAD_FN(params), tx.init(params), params, grad_fn=GRAD_FN)
         return tx.update(GRAD_FN(params), state, params, grad_fn=GRAD_FN)[0]["norm"]["bias"][0]
 

@@ -103,7 +103,9 @@ def test_zero_and_non_finite_gradients(method):
                     state, "num_second_grads"
                 )
                 if first is spoiled or took_second:
-                    assert not np.isfinite(problem.flat(u)).all()
+                    # A radius that the user did not choose is blamed, and `g` is used.
+                    blames_radius = method.steers and first is ones
+                    assert np.isfinite(problem.flat(u)).all() == blames_radius
                     chex.assert_trees_all_equal(own_trees(after), own_trees(state))
                     chex.assert_tree_all_finite(after)
                     chex.assert_tree_all_finite(update(after, ones, ones))

@@ -151,7 +151,9 @@ def test_round_off_in_g_v_is_not_scaled_up(dtype, size):
 
 def test_rho_zero_reuses_nothing_even_if_the_passes_round_differently():
     tx, params, g = sam_optax.looksam(0.0), problem.params(), problem.params()
-    _, state = tx.update(g, tx.init(params), params, grad_fn=lambda p: nested(problem.W0 + 1e-3))
+    _, state = tx.update(
+        g, tx.init(params), params, grad_fn=lambda p: jax.tree.map(lambda x: x + 1e-3, p)
+    )
     chex.assert_trees_all_equal(tx.update(g, state, params, refresh=False)[0], g)
 
 
@@ -215,8 +217,18 @@ def test_float16_g_v_saturates_rather_than_overflows():
 
 
 def test_vmap_over_radii():
-    radii = np.array([RHO, 0.5], np.float32)
-    ensemble = jax.vmap(lambda rho: trained(sam_optax.looksam, problem.params(), rho))(radii)
+    radii, paper = np.array([RHO, 0.5], np.float32), functools.partial(sam_optax.looksam, alpha=0.3)
+    ensemble = jax.vmap(lambda rho: trained(paper, problem.params(), rho))(radii)
     for i, rho in enumerate(radii):
         member = flat(jax.tree.map(lambda x, i=i: x[i], ensemble))
         np.testing.assert_allclose(member, LOOKSAM.expected(rho=rho, k=5)[-1], atol=2e-5)
+
+
+@pytest.mark.parametrize("name", ["looksam", "look_layer_sam"])
+def test_by_default_a_tiny_radius_changes_the_run_only_a_little(name):
+    def distance(**options):
+        tx = optax.chain(getattr(sam_optax, name)(1e-3, **options), problem.base_optimizer())
+        return abs(LOOKSAM.train(tx)[0] - plain).max()
+
+    plain = reference.train(reference.plain(), problem.W0, problem.numpy_grad_fns())
+    assert 0 < distance() < distance(alpha=0.3) / 10
