@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from sam_optax._numerics import Tree
 from sam_optax._numerics.arithmetic import add_scaled
 from sam_optax._numerics.dtypes import flush_subnormal, scalar_dtype, widen
 from sam_optax._numerics.jax_versions import varying_axes
@@ -71,6 +72,16 @@ def inner_products(
         table = add([row or nothing for row in rows], terms)
         tables.append(jax.lax.psum(table, split) if split else table)
     return sum(tables[1:], tables[0])
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def plain_norm(tree: Tree, param_axes: Axes) -> jax.Array:
+    """A constant for differentiation, of a tree whose squares are in range. It needs no loop."""
+    if not (leaves := jax.lax.stop_gradient(jax.tree.leaves(tree))):
+        return jnp.zeros(())
+    squares = functools.partial(inner_products, [leaves], ((0, 0),), param_axes)
+    add = sum_leaf_by_leaf if may_be_split(leaves) else sum_together
+    return jnp.sqrt(jax.lax.platform_dependent(cpu=squares, default=lambda: squares(add=add))[0, 0])
 
 
 def _is_faint(sums: jax.Array) -> jax.Array:

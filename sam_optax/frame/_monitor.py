@@ -11,9 +11,10 @@ from sam_optax._ascents.protocol import Climb
 from sam_optax._numerics import Tree
 from sam_optax._numerics.arithmetic import divide, keep_if, scale
 from sam_optax._numerics.dtypes import scalar_dtype
+from sam_optax._numerics.inner_products import plain_norm
 from sam_optax._numerics.mesh_axes import Axes, as_copies_like, batch_mean
-from sam_optax._numerics.norms import norm, norms, unevaluated_sum
-from sam_optax._params.views import merge, select
+from sam_optax._numerics.norms import norms, unevaluated_sum
+from sam_optax._params.views import displace, merge, select
 from sam_optax.frame._auto_radius import AutoRadius, Readings, SteeringState, steer, warmup
 from sam_optax.frame._held_out import HeldOutState, before_reports
 from sam_optax.frame._metrics import MonitorState
@@ -39,6 +40,7 @@ class _MeasuredClimb(NamedTuple):
     size: jax.Array
     state: optax.OptState
     sizes: jax.Array  # The norms of the ascent's gradient, of its direction, of ε̂ and of `w`.
+    sides: jax.Array | None  # The first three `Readings`, if taken on the ascent's own rows.
     gradients: int  # How many the ascent took of its own.
 
 
@@ -58,7 +60,10 @@ def monitored(
             share = warmup(auto, state.step, state.radius.dtype)
             formula = formula._replace(rho=share * steering.next_radius)
             longest = share * steering.max_length
-        formula = formula._replace(climb=_measuring(formula.climb, longest, is_unit_ascent))
+        on_own_rows = inputs.is_cheap and not formula.needs_g
+        formula = formula._replace(
+            climb=_measuring(formula.climb, longest, is_unit_ascent, on_own_rows)
+        )
         result = inner(formula, inputs, state._replace(ascent_state=record.inner_ascent_state))
 
         cost, info = 1.0, result.info
@@ -90,7 +95,9 @@ def monitored(
     return outer
 
 
-def _measuring(climb: Callable[..., Climb], longest: Any, is_unit_ascent: bool) -> Callable:
+def _measuring(
+    climb: Callable[..., Climb], longest: Any, is_unit_ascent: bool, on_own_rows: bool
+) -> Callable:
     """`climb`, measured. An ascent's length can jump between steps, so ε̂ is cut to `longest`."""
 
     def measured(
@@ -112,8 +119,15 @@ def _measuring(climb: Callable[..., Climb], longest: Any, is_unit_ascent: bool) 
         used = jax.tree.map(
             lambda g, w: jnp.where(g == 0, 0, w), select(g, direction), select(w, direction)
         )
-        sizes = jnp.append(sizes, jnp.stack([length, norm(used, axes)]))
-        return _MeasuredClimb(direction, size, state, sizes, len(calls))
+        sizes = jnp.append(sizes, jnp.stack([length, plain_norm(used, axes)]))
+        sides = None
+        if on_own_rows:
+            turned = grad_fn(displace(w, scale(radius, direction)))
+            sides = jnp.append(sizes[0], norms((turned, unevaluated_sum(turned, -1, g)), axes))
+            # This changes no value. The whole batch's pass waits, so it need not hold these trees.
+            one = 1 + 0 * jnp.isnan(sides.sum() + sizes[3]).astype(sides.dtype)
+            direction = scale(one, direction)
+        return _MeasuredClimb(direction, size, state, sizes, sides, len(calls))
 
     return measured
 
@@ -121,11 +135,11 @@ def _measuring(climb: Callable[..., Climb], longest: Any, is_unit_ascent: bool) 
 def _readings(info: Info, inputs: Inputs, dtype: Any) -> Readings:
     """Without the whole batch's `g`, the two gradients compared are those of the ascent's rows."""
     climb: Any = info.climb
-    g, g_s = info.g, info.g_s
-    if g is None:
-        g, g_s = info.g_ascent, inputs.for_ascent(info.moved)[0]
-    sides = norms((g, g_s, unevaluated_sum(g_s, -1, g)), inputs.param_axes)
-    whole = norm(info.g_s, inputs.param_axes) if info.g is None else sides[0]
+    sides, whole = climb.sides, info.g_s_norm
+    if info.g is not None:
+        gap = unevaluated_sum(info.g_s, -1, info.g)
+        sides = norms((info.g, info.g_s, gap), inputs.param_axes)
+        whole = sides[0]
     sizes = jnp.concatenate([sides, whole[None], climb.sizes]).astype(dtype)
     # A shard that holds only padding has no ascent, and does not count in the mean.
     counts = jnp.isfinite(climb.sizes).all() & (climb.sizes[1] > 0)

@@ -60,8 +60,7 @@ class Info(NamedTuple):
 
     g: Tree
     g_s: Tree
-    g_ascent: Tree
-    moved: Tree  # w + ε̂
+    g_s_norm: Any  # `None` if `g` was taken.
     climb: Climb
     is_perturbed: Any
     is_finite: jax.Array
@@ -104,8 +103,7 @@ def with_second_gradient(formula: Formula, inputs: Inputs, state: Any) -> Result
     state = state._replace(num_second_grads=count)
 
     # 3. The second gradient, at w + ε̂. A batch whose first gradient is not finite shows in it.
-    moved = displace(w, epsilon)
-    g_s, aux = inputs.at_perturbed(moved, Step(state, param_axes))
+    g_s, aux = inputs.at_perturbed(displace(w, epsilon), Step(state, param_axes))
     if not inputs.is_cheap:
         g_s = flag_unless(jnp.isfinite(climb.size), g_s)
 
@@ -134,7 +132,7 @@ def with_second_gradient(formula: Formula, inputs: Inputs, state: Any) -> Result
     state = state._replace(ascent_state=ascent_state)
     if step.age is not None:
         state = state._replace(age=step.if_finite(0, step.age))
-    info = Info(g, g_s, g_ascent, moved, climb, is_perturbed, is_finite)
+    info = Info(g, g_s, any_sum if g is None else None, climb, is_perturbed, is_finite)
     return Result(merge(u, inputs.u_like), state, aux, info)
 
 

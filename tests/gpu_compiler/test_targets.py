@@ -104,3 +104,7 @@ def test_only_a_gradient_gathers_the_weights(eight_gpus, layout, arm):
 def test_a_pass_that_measures_takes_one_all_reduce_at_most(eight_gpus, layout, arm):
     ours, base = (counts(eight_gpus[layout], x)["scalar all-reduce"] for x in (arm, "adamw"))
     assert ours <= base + STEPS[arm][1]
+
+
+def test_the_recommended_call_holds_little_more_than_the_base_step(one_gpu):
+    assert counts(one_gpu, "recommended")["peak"] <= 1.15 * counts(one_gpu, "adamw")["peak"]
