@@ -81,8 +81,14 @@ def tables(folder: Path = PUBLISHED) -> dict[str, str]:
     }
 
 
-def fill(records: Records, model: str, seeds: Sequence[int], load: runs.Load, **kw: Any) -> None:
-    result, done = functools.partial(runs.result, records, load, **kw), []
+def fill(
+    records: Records,
+    model: str,
+    seeds: Sequence[int],
+    load: runs.Load,
+    checkpoints: Path | None = None,
+) -> None:
+    result, done = functools.partial(runs.result, records, load, checkpoints=checkpoints), []
     for arm in arms.small_arms(result) if model == "small" else arms.wide_arms(model):
         for seed in seeds:
             result(replace(arm.settings, seed=seed))

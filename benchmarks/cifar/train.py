@@ -16,10 +16,11 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from tqdm import tqdm
 
 import sam_optax
+import sam_optax.linen
 from benchmarks.cifar.augment import augment, normalise
 from benchmarks.cifar.models import Small, WideResNet
 
-MODELS = {
+MODELS: dict[str, Any] = {
     "small": Small,
     "wrn-16-4": functools.partial(WideResNet, 16, 4),
     "wrn-28-10": functools.partial(WideResNet, 28, 10),

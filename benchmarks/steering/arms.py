@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks.accuracy.arms import SEEDS, search
+from benchmarks.accuracy.arms import search
 from benchmarks.accuracy.store import TUNING_SEED
 from benchmarks.common.records import Records
 from benchmarks.steering import training
@@ -50,11 +50,12 @@ def tuned_radius(records: Records, name: str) -> float:
 
 def scores(folder: Path, name: str, read_only: bool = False) -> Scores:
     records = Records(folder / f"{name}.json", read_only)
-    is_error = "last error" in result(records, name, None, SEEDS[0])
+    seeds = range(1, 1 + TASKS[name].seeds)
+    is_error = "last error" in result(records, name, None, seeds[0])
 
     def on_test(rho: Any, which: str = "last") -> np.ndarray:
         key = f"{which} {'error' if is_error else 'accuracy'}"
-        return np.array([result(records, name, rho, seed)[key] for seed in SEEDS])
+        return np.array([result(records, name, rho, seed)[key] for seed in seeds])
 
     with_sam = map(on_test, (tuned_radius(records, name), "auto", "held_out"))
     return Scores._make([on_test(None), on_test(None, "stopped"), *with_sam, is_error])

@@ -26,6 +26,7 @@ class Task(NamedTuple):
     adam: bool
     rho: float = 0.05
     report_every: int = 50
+    seeds: int = 3  # More where an error varies severalfold from seed to seed.
     pretraining: "Task | None" = None
 
 
@@ -73,10 +74,12 @@ DEVELOPMENT = {
     "sine": Task(
         "A sine", Network((32, 32), activation=jnp.tanh),
         lambda: data.centred(data.sampled(data.sine, 1, 1024)), 4000, 128, 1e-2, True, 0.001,
+        seeds=12,
     ),
     "oscillator": Task(
         "An oscillator's equation", OSCILLATOR, partial(data.sampled, data.oscillator, 1, 1024),
         3000, 128, 1e-2, True, 0.001,
+        seeds=12,
     ),
 }
 JUDGES = {
@@ -111,10 +114,12 @@ JUDGES = {
     "friedman": Task(
         "Regression, exact targets", _SMOOTH,
         lambda: data.centred(data.sampled(data.friedman, 5, 2048)), 3000, 128, 1e-2, True, 0.001,
+        seeds=12,
     ),
     "poisson": Task(
         "Poisson's equation", POISSON, partial(data.sampled, data.poisson, 2, 2048),
         2000, 128, 1e-2, True, 0.001,
+        seeds=12,
     ),
 }
 # fmt: on

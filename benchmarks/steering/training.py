@@ -60,7 +60,8 @@ def optimiser(task: Task, rho: Any) -> optax.GradientTransformation:
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _step(task: Task, steered: Any, rho: Any, carry: Any, examples: Examples, rows: Any) -> Any:
     """A steered radius has the cheap ascent, and a fixed one the whole batch's."""
-    tx, fraction = optimiser(task, steered or rho), steered and "auto"
+    tx = optimiser(task, steered or rho)
+    fraction: Any = steered and "auto"
     loss_fn = functools.partial(_loss, task)
     return sam_optax.step(tx, loss_fn, *carry, examples.take(rows), ascent_fraction=fraction)[:2]
 

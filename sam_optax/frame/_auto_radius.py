@@ -32,7 +32,7 @@ class AutoRadius:
         >>> strong = sam_optax.sam(rho=sam_optax.AutoRadius(angle=0.6))
     """
 
-    angle: float = 0.1
+    angle: float = 0.05
     max_distance: float = 0.25
     warmup_steps: int = 128
 

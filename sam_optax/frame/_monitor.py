@@ -154,10 +154,8 @@ def _noted(seen: Readings, is_perturbed: Any, record: MonitorState) -> MonitorSt
         last_distance=divide(seen.epsilon, seen.weights),
         last_norm=seen.whole,
     )
-    return MonitorState(
-        *keep_if(jnp.isfinite(jnp.stack(seen)).all() & is_perturbed, new[:4], record[:4]),
-        *record[4:],
-    )
+    is_sound = jnp.isfinite(jnp.stack(seen)).all() & is_perturbed
+    return MonitorState._make([*keep_if(is_sound, new[:4], record[:4]), *record[4:]])
 
 
 def _fallback(is_too_far: jax.Array, info: Info, u: Tree) -> Tree:

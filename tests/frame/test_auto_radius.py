@@ -83,8 +83,8 @@ def test_every_method_finds_its_range_from_below(method):
 def test_by_default_the_angle_is_gentle_and_the_warm_up_takes_128_steps():
     tx = SAM.optimizer(rho="auto")
     path = long_run(tx, jax.jit(problem.make_step(tx)))[0]
-    np.testing.assert_allclose(path, expected(angle=0.1, warmup=128), atol=3e-5)
-    for other in {"angle": 1e-3, "warmup": 128}, {"angle": 0.1, "warmup": 1}, {"warmup": 128}:
+    np.testing.assert_allclose(path, expected(angle=0.05, warmup=128), atol=3e-5)
+    for other in {"angle": 1e-3, "warmup": 128}, {"angle": 0.05, "warmup": 1}, {"warmup": 128}:
         assert abs(path - expected(**other)).max() > 1e-3
 
 

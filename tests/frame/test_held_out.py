@@ -102,7 +102,7 @@ def test_trajectory(shards):
         return reference.train(reference.sam(radius, ascent=steered), problem.W0, grad_fns)
 
     np.testing.assert_allclose(path, expected(reference.target_angles(MEMORISING)), atol=3e-4)
-    assert abs(path - expected([0.1] * 5)).max() > 3e-3
+    assert abs(path - expected([0.05] * 5)).max() > 3e-3
     assert metrics(state)["reports"] == 5
 
 
