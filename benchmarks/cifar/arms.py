@@ -54,8 +54,9 @@ def small_arms(result: Result) -> Iterator[Arm]:
     yield best("LookSAM", [replace(look, alpha=alpha) for alpha in (None, 0.1, 0.3)])
     yield best("Momentum-SAM", at_each_radius("momentum_sam"))
     yield best("ASAM", at_each_radius("asam"))
-    yield Arm("`looksam()`", replace(look, rho=DEFAULT_RADIUS, alpha=None))
-    yield Arm("`looksam(alpha=0.3)`", replace(look, rho=DEFAULT_RADIUS, alpha=0.3))
+    default = replace(sgd, method="looksam", rho=DEFAULT_RADIUS)
+    yield Arm("`looksam()`", replace(default, alpha=None))
+    yield Arm("`looksam(alpha=0.3)`", replace(default, alpha=0.3))
     yield Arm("The recommended call", replace(sgd, method="recommended"))
     yield Arm('`sam("auto")`, cheap ascent', replace(sgd, method="auto"))
 
