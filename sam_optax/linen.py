@@ -64,8 +64,8 @@ class TrainState(train_state.TrainState):
         """
         if OVERWRITE_WITH_GRADIENT in self.params:
             raise ValueError("Flax's FP8 scales are updated by `apply_gradients`, so call that.")
-        check_keywords(loss_fn, args, keywords, "state.take_step(loss_fn, batch)")
         has_aux, cuts = keywords.pop("has_aux", False), {x: keywords.pop(x, None) for x in _OF_PLAN}
+        check_keywords(loss_fn, args, keywords, "state.take_step(loss_fn, batch)")
         is_overridden = type(self).apply_gradients is not TrainState.apply_gradients
         own = take_named(self.apply_gradients, keywords) if is_overridden else {}
         added = dataclasses.fields(self)[len(dataclasses.fields(TrainState)) :]

@@ -9,7 +9,7 @@ import jax
 from jax.extend import core
 
 from sam_optax._guards import local_gradient
-from sam_optax._guards.jaxprs import LAYERS, reached, work
+from sam_optax._guards.jaxprs import LAYER, reached, work
 from sam_optax._guards.named_axes import NamedAxes
 from sam_optax._numerics import Tree
 from sam_optax._numerics.mesh_axes import varying_anywhere
@@ -45,7 +45,7 @@ def inspect(
         _refuse(name, "does not use the perturbed parameters that it is given")
     # A penalty on the argument must not hide that the model runs on other weights.
     is_whole = not jax.tree.leaves(others(floats(params), perturbed))
-    if is_whole and not uses & LAYERS and LAYERS & reached(program.jaxpr, _copies(program, params)):
+    if is_whole and LAYER not in uses and LAYER in reached(program.jaxpr, _copies(program, params)):
         _refuse(name, "runs its layers on parameters that it closes over")
     # If the first gradient is local too, the user reduces the result.
     if axes and axes.unaveraged and not varying_anywhere(grads) - set(axes.params):

@@ -1,7 +1,6 @@
 """Reading a traced function: what its inputs reach, and what it communicates.
 
-Primitives' names change with JAX's releases, so an equation is known by its form or as one of the
-public objects of `jax.lax`.
+Primitives change with JAX's releases, so an equation is known only by its form.
 """
 
 import itertools
@@ -10,11 +9,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
-from jax import lax
 from jax.extend import core
 
-LAYERS = {lax.dot_general_p, lax.conv_general_dilated_p}
-OUTPUT = "the output"
+ARITHMETIC, LAYER, OUTPUT = "arithmetic", "a layer", "the output"
 
 
 def inner_programs(equation: core.JaxprEqn) -> Iterator[core.Jaxpr]:
@@ -33,14 +30,14 @@ def equations(program: core.Jaxpr, scope: str = "") -> Iterator[tuple[core.Jaxpr
             yield from equations(inner, names)
 
 
-def reached(program: core.Jaxpr, sources: Iterable[core.Var]) -> set[Any]:
-    """The primitives that compute from `sources`, whether or not their results are used."""
+def reached(program: core.Jaxpr, sources: Iterable[core.Var]) -> set[str]:
+    """The kinds of thing that are computed from `sources`, whether or not they are used."""
     found, outputs = _follow(program, sources)
     return found | {OUTPUT} if any(outputs) else found
 
 
-def _follow(program: core.Jaxpr, sources: Iterable[core.Var]) -> tuple[set[Any], list[bool]]:
-    dependent, primitives = set(sources), set()
+def _follow(program: core.Jaxpr, sources: Iterable[core.Var]) -> tuple[set[str], list[bool]]:
+    dependent, kinds = set(sources), set()
 
     def depend(atoms: Iterable[Any]) -> list[bool]:
         return [isinstance(x, core.Var) and x in dependent for x in atoms]
@@ -51,15 +48,16 @@ def _follow(program: core.Jaxpr, sources: Iterable[core.Var]) -> tuple[set[Any],
         inner = list(inner_programs(equation))
         if _is_call(equation, inner):
             found, outputs = _follow(inner[0], itertools.compress(inner[0].invars, inputs))
-            if equation.primitive is lax.scan_p:  # Its carry may hand a value on to any result.
+            if "length" in equation.params:  # A loop's carry may hand a value on to any result.
                 outputs = [any(outputs)] * len(outputs)
         else:
-            found = set() if _is_change_of_type(equation) else {equation.primitive}
+            found = set() if _is_change_of_type(equation) else {ARITHMETIC}
+            found |= {LAYER} if _terms(equation) else set()
             found = found.union(*(_follow(p, p.invars)[0] for p in inner))
             outputs = [True] * len(equation.outvars)
         dependent.update(itertools.compress(equation.outvars, outputs))
-        primitives |= found
-    return primitives, depend(program.outvars)
+        kinds |= found
+    return kinds, depend(program.outvars)
 
 
 def _is_call(equation: core.JaxprEqn, inner: list[core.Jaxpr]) -> bool:
@@ -72,6 +70,15 @@ def _is_change_of_type(equation: core.JaxprEqn) -> bool:
     types = [x.aval for x in (*equation.invars, *equation.outvars)]
     shapes = {getattr(x, "shape", None) for x in types}
     return len(types) == 2 and len(shapes) == 1 and types[0] != types[1]
+
+
+def _terms(equation: core.JaxprEqn) -> int:
+    """How many products make each result of a matrix product or a convolution. Otherwise 0."""
+    numbers: Any = equation.params.get("dimension_numbers")
+    shapes = [getattr(x.aval, "shape", ()) for x in equation.invars]
+    if hasattr(numbers, "rhs_spec"):
+        return math.prod(shapes[1]) // shapes[1][numbers.rhs_spec[0]]
+    return math.prod(shapes[0][axis] for axis in numbers[0][0]) if type(numbers) is tuple else 0
 
 
 def named_axes_of(equation: core.JaxprEqn) -> set[Any]:
@@ -88,15 +95,9 @@ def work(program: core.Jaxpr) -> float:
 def _work(program: core.Jaxpr) -> np.ndarray:
     total = np.zeros(2)
     for equation in program.eqns:
-        shapes = [getattr(x.aval, "shape", ()) for x in equation.invars]
         size = sum(getattr(x.aval, "size", 0) for x in equation.outvars)
-        numbers: Any = equation.params.get("dimension_numbers")
         if inner := [*map(_work, inner_programs(equation))]:
             total += np.max(inner, axis=0) * equation.params.get("length", 1)  # That of a `scan`.
-        elif equation.primitive is lax.dot_general_p:
-            total[0] += size * math.prod(shapes[0][axis] for axis in numbers[0][0])
-        elif equation.primitive is lax.conv_general_dilated_p:
-            total[0] += size * math.prod(shapes[1]) // shapes[1][numbers.rhs_spec[0]]
         else:
-            total[1] += size
+            total += size * _terms(equation), size
     return total

@@ -1,6 +1,6 @@
 """Finding a method's state inside an optimiser's, by its fields."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -27,4 +27,14 @@ def states_of_kind(state: optax.OptState, kind: type | tuple[type, ...]) -> list
 
 
 def _outermost(state: optax.OptState, is_wanted: Callable[[Any], bool]) -> list[Any]:
-    return list(filter(is_wanted, jax.tree.leaves(state, is_leaf=is_wanted)))
+    def is_leaf(x: Any) -> bool:
+        # It would pass for a plain optimiser's, so reports would be lost and metrics empty.
+        if isinstance(x, Mapping) and {"step", "radius", "num_second_grads"} <= {*x}:
+            raise TypeError(
+                "The method's state has been turned into dicts. After `nnx.split` or `nnx.state`,"
+                " merge it and pass the `nnx.Optimizer`. Restore a checkpoint with"
+                " `tx.init(params)` as the target."
+            )
+        return is_wanted(x)
+
+    return list(filter(is_wanted, jax.tree.leaves(state, is_leaf=is_leaf)))

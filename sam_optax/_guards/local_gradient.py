@@ -6,17 +6,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.extend import core
 
-from sam_optax._guards.jaxprs import LAYERS, equations, inner_programs, named_axes_of
+from sam_optax._guards.jaxprs import equations, inner_programs, named_axes_of
 from sam_optax._guards.named_axes import on_vmap
 from sam_optax._numerics import Tree
 from sam_optax._numerics.jax_versions import axis_size, varying_axes
 from sam_optax._numerics.mesh_axes import is_tracked, varying_anywhere
 from sam_optax._numerics.tracing import is_traced
 
-_CONTRACTIONS = {*LAYERS, lax.reduce_sum_p, lax.scatter_add_p}
 _SHARED, _CAPTURED, _LOCAL_SUM = range(3)
 _LOCAL = "is each shard's own gradient, so the shards' weights will drift apart"
 _SUMMED = "is summed over the n shards by JAX, not averaged, so the update is n times too large"
@@ -42,6 +40,12 @@ def _communicates(equation: core.JaxprEqn, axis: Hashable) -> bool:
     return axis in named_axes_of(equation) and not _makes_varying(equation, axis)
 
 
+def _contracts(equation: core.JaxprEqn) -> bool:
+    """Whether it combines an array's entries, as a product of matrices or a sum does."""
+    has_axes = any(isinstance(axis, int) for axis in named_axes_of(equation))
+    return has_axes or "dimension_numbers" in equation.params
+
+
 def _locality(program: core.Jaxpr, inputs: dict[Any, int], axis: Hashable) -> list[int]:
     """For each result, how much of the shard's own data reaches it with no collective between."""
     levels = dict(inputs)
@@ -50,12 +54,12 @@ def _locality(program: core.Jaxpr, inputs: dict[Any, int], axis: Hashable) -> li
         return [levels.get(x, _SHARED) if isinstance(x, core.Var) else _SHARED for x in atoms]
 
     for equation in program.eqns:
-        primitive, given = equation.primitive, read(equation.invars)
+        given = read(equation.invars)
         level, count = max(given, default=_SHARED), len(equation.outvars)
         found = []
         for inner in inner_programs(equation):
             own = given[len(given) - len(inner.invars) :]
-            if primitive is lax.while_p or len(own) != len(inner.invars):
+            if "body_jaxpr" in equation.params or len(own) != len(inner.invars):
                 own = [level] * len(inner.invars)
             results = _locality(inner, dict(zip(inner.invars, own, strict=True)), axis)
             found += [results] * (len(results) == count)
@@ -64,7 +68,7 @@ def _locality(program: core.Jaxpr, inputs: dict[Any, int], axis: Hashable) -> li
         elif found:
             results = [max(column) for column in zip(*found, strict=True)]
         else:
-            results = [_LOCAL_SUM if level and primitive in _CONTRACTIONS else level] * count
+            results = [_LOCAL_SUM if level and _contracts(equation) else level] * count
         levels.update(zip(equation.outvars, results, strict=True))
     return read(program.outvars)
 
@@ -103,7 +107,7 @@ def _is_summed_by_jax(program: core.Jaxpr, axis: Hashable) -> bool:
         for equation, scope in steps
     )
     is_divided = sums == {True} and any(
-        equation.primitive is lax.div_p
+        len(equation.invars) == 2
         and "jvp" not in scope
         and np.array_equal(getattr(equation.invars[1], "val", 0), axis_size(axis))
         for equation, scope in steps

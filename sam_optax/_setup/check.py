@@ -24,6 +24,7 @@ from sam_optax._setup.cutting import check_cutting
 from sam_optax._training.chain import ORDER
 from sam_optax._training.evaluation import loss_and_aux
 from sam_optax._training.step import loss_of, step
+from sam_optax._training.subbatch import share_of_batch
 from sam_optax.frame._auto_radius import auto_settings
 from sam_optax.frame._frozen import Frozen, is_numeric
 from sam_optax.frame._offset_method import eval_params
@@ -131,12 +132,15 @@ def check_setup(
     own_axes = tuple(jax.tree.leaves(method.axis_name))
     compiled = functools.partial(_as_one_shard, (*own_axes, *jax.tree.leaves(axis_name)))
     has_aux, passes = extra_args.get("has_aux", False), []
-    keywords = {"axis_name": own_axes or None, "refresh": None if method.optimizer else True}
+    keywords: dict[str, Any] = {
+        "axis_name": own_axes or None,
+        "refresh": None if method.optimizer else True,
+    }
 
     @compiled
     def take_step(view: Tree, state: optax.OptState, sign: float) -> tuple[Tree, Any, jax.Array]:
         def watched_loss(w: Tree, *given: Any) -> Any:
-            share = _size(given[:1]) / _size(args[:1]) if _size(args[:1]) else 1
+            share = share_of_batch(given, args)
             jax.debug.callback(lambda: passes.append(share))
             value, aux = loss_and_aux(loss_fn(w, *given), has_aux, "loss_fn")
             # The indices make the loss the one shard's own, as a method with an `axis_name` wants.

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -112,10 +112,18 @@ def _with_one_state(aux: Tree, states: tuple, size: int) -> Tree:
         # A part that is all padding may have statistics of 0/0. Counters agree between the parts.
         return jnp.nanmean(widen(x), 0).astype(x.dtype) if is_float(x) else x[0]
 
-    forms = [*filter(is_telling, map(form, states))] if jax.tree.leaves(aux) else []
+    forms = [*filter(is_telling, map(form, _collections(states)))] if jax.tree.leaves(aux) else []
     return jax.tree.map(
         lambda x: jax.tree.map(mean, x) if is_state(x) else x, aux, is_leaf=is_state
     )
+
+
+def _collections(trees: Any) -> Iterator[Tree]:
+    """Each tree and the dicts inside it: of all the variables, a loss may return only some."""
+    for tree in trees:
+        yield tree
+        if isinstance(tree, Mapping):
+            yield from _collections(x for x in tree.values() if isinstance(x, Mapping))
 
 
 def _part(batch: Tree, count: int, index: Any) -> Tree:

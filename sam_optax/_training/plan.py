@@ -29,6 +29,7 @@ from sam_optax._training.subbatch import (
     count_examples,
     count_of_part,
     count_shards,
+    share_of_batch,
     subbatch,
 )
 from sam_optax.frame._frozen import is_numeric
@@ -98,6 +99,8 @@ def plan_step(
         return _traced_once(gradient) if is_staging() else gradient
 
     whole, cheap = gradient_on(given_args, microbatches), None
+    grad_fn = StepGradient(whole)
+    grad_fn.aux_is_from_w, grad_fn.only_to_save = aux_is_from_w, ascent_fraction == "auto"
     if ascent_fraction or ascent_args:
         if ascent_fraction:
             count = method_states(state)[0].step
@@ -105,6 +108,7 @@ def plan_step(
         else:
             small = given_args._replace(all=arguments_for_ascent(ascent_args, args))
         cheap = gradient_on(small, microbatches and _parts_of(small.all, args, microbatches))
+        grad_fn.ascent_share = share_of_batch(small.all, args)
 
     def value_fn(point: Tree) -> jax.Array:
         """The shards' mean loss. Its gradient is their mean too, which `pmap` would not make it."""
@@ -113,8 +117,6 @@ def plan_step(
         view, value = batch_mean((view, outputs.loss), axes)
         return value + optax.tree.vdot(view, optax.tree.sub(floats(point), floats(fixed))).real
 
-    grad_fn = StepGradient(whole)
-    grad_fn.aux_is_from_w = aux_is_from_w
     for_method["grad_fn"] = grad_fn
     if cheap:
         for_method["ascent_grad_fn"] = lambda point: cheap(point)[0]

@@ -47,6 +47,16 @@ def count_of_part(batch: Tree, fraction: Fraction) -> int:
     return shards * max(1, round(total * share / shards))
 
 
+def share_of_batch(small: tuple, args: tuple) -> float:
+    """The size of some of a loss's arguments beside the whole batch's, by the first that is cut."""
+
+    def size(tree: Tree) -> int:
+        return sum(x.size for x in jax.tree.leaves(tree) if isinstance(x, jax.Array | np.ndarray))
+
+    sizes = zip(map(size, small), map(size, args), strict=True)
+    return next((part / whole for part, whole in sizes if 0 < part < whole), 1.0)
+
+
 def subbatch(batch: Tree, fraction: Fraction, step: int | jax.Array = 0) -> Tree:
     """That share of the examples of every array in `batch`, and at least one.
 

@@ -89,6 +89,8 @@ class StepGradient(GradWithAux):
     """The `grad_fn` that `step` gives. Unless the ascent is cheap, it gives `grads` too."""
 
     aux_is_from_w = True
+    ascent_share: float | None = None  # Of the batch, if the ascent is cheap.
+    only_to_save = False  # Whether a method that takes the whole `g` anyway is to climb along that.
     base: Base | None = None
 
 

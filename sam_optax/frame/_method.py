@@ -28,7 +28,7 @@ from sam_optax._numerics.tracing import is_staging, is_traced
 from sam_optax._params.views import floats, merge, trained_weights, zero_gradient
 from sam_optax.frame._auto_radius import Radius, auto_settings, refuse_auto
 from sam_optax.frame._frozen import Frozen
-from sam_optax.frame._gradient_functions import read_functions, require_function
+from sam_optax.frame._gradient_functions import StepGradient, read_functions, require_function
 from sam_optax.frame._inputs import inputs_of
 from sam_optax.frame._monitor import first_record, monitored
 from sam_optax.frame._options import Options, takes_options
@@ -153,6 +153,9 @@ def method(
         functions, aux_holder = read_functions(
             grad_fn, value_fn, ascent_grad_fn, params, axes.batch, extra_args
         )
+        of_step = grad_fn if isinstance(grad_fn, StepGradient) else None
+        if needs_g and of_step and of_step.only_to_save:
+            functions = functions._replace(cheap=None)
 
         # The options. Each wraps the gradient functions, or the branches of the update.
         wrappers: list[Any] = []
@@ -169,7 +172,8 @@ def method(
         if is_monitored:
             cost = 1.0
             if functions.cheap and refresh is not False:
-                cost = share_of_work(functions.cheap, functions.whole, params)
+                known = of_step and of_step.ascent_share
+                cost = known or share_of_work(functions.cheap, functions.whole, params)
             is_unit = ascent is None and mask is None
             wrappers.append(functools.partial(monitored, auto, cost, is_unit))
         if axes.are_typed:

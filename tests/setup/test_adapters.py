@@ -166,6 +166,25 @@ def test_nnx_tells_of_functions_that_it_would_not_use():
         nnx_step(chain(SAM, SGD), grad_fn=jax.grad(loss))
 
 
+def test_the_loss_may_share_a_name_with_a_keyword_of_take_step():
+    state = TrainState.create(
+        apply_fn=None, params={"w": 1.0}, tx=chain(s.sam(0.5), optax.sgd(1.0))
+    )
+    state, _ = state.take_step(lambda p, has_aux=True: (p["w"] ** 2, None), has_aux=True)
+    assert state.params["w"] == -2
+
+
+def test_a_split_nnx_optimiser_is_not_taken_for_a_plain_one():
+    model = Model()
+    _, state = nnx.split(
+        (model, nnx.Optimizer(model, chain(s.sam("held_out"), SGD), wrt=nnx.Param))
+    )
+    with pytest.raises(TypeError, match="merge it"):
+        s.report_losses(state, 1.0, 1.0)
+    with pytest.raises(TypeError, match="merge it"):
+        s.metrics(state)
+
+
 def test_nnx_tells_of_a_wrt_that_matches_nothing():
     with pytest.raises(ValueError, match="`wrt="):
         nnx_step(chain(SAM, SGD), wrt=nnx.LoRAParam)

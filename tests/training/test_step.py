@@ -342,6 +342,16 @@ def test_statistics_as_long_as_the_batch_are_not_cut_and_keep_their_shape(wrap):
     assert rows.shape == (2, 4)
 
 
+def test_statistics_among_other_variables_keep_their_shape():
+    def loss(w, x, variables):
+        return w**2, {"batch_stats": {"mean": variables["batch_stats"]["mean"] + x.mean(0)}}
+
+    variables = {"batch_stats": {"mean": jnp.ones(3)}, "constants": {"table": jnp.ones(5)}}
+    x = np.arange(12.0).reshape(4, 3)
+    _, _, (_, new) = one_step(SGD, loss, x, variables, params=1.0, has_aux=True, microbatches=2)
+    chex.assert_trees_all_close(new, {"batch_stats": {"mean": 1 + x.mean(0)}})
+
+
 def test_an_argument_that_may_or_may_not_hold_examples_is_refused():
     def loss(params, x, y, labels, weights):
         return apart(params, x * weights[labels][:, None], y)
@@ -398,6 +408,24 @@ def test_auto_takes_a_part_only_where_that_is_cheaper(step, examples, monitor, s
     seen, tx = set(), optax.chain(sam_optax.sam(0.5, monitor=monitor), optax.sgd(1.0))
     assert step(tx, loss, jnp.ones(examples)) == pytest.approx(-2)
     assert seen == sizes
+
+
+@pytest.mark.parametrize("step", [in_plain_jax, in_linen, in_nnx])
+def test_auto_takes_no_part_for_a_method_that_needs_the_whole_gradient(step):
+    def loss(params, x):
+        return jnp.mean(x * params["w"] ** 2)
+
+    # The first of each sixteen rows would climb the other way.
+    x = np.where(np.arange(128) % 16, 17 / 15, -1)
+    tx = optax.chain(sam_optax.gradient_norm_penalty(0.5, alpha=1.0), optax.sgd(1.0))
+    assert step(tx, loss, x) == pytest.approx(-2)
+
+
+@pytest.mark.parametrize("cuts", [{"ascent_fraction": 1 / 4}, {"ascent_args": lambda x: x[:2]}])
+def test_a_cheap_ascent_costs_its_share_of_the_rows(cuts):
+    tx, loss = SAM.optimizer(monitor=True), jax.checkpoint(lambda w, x: jnp.mean(x * w**2))
+    state = one_step(tx, loss, jnp.ones(8), params=1.0, microbatches=2, **cuts)[1]
+    assert sam_optax.metrics(state)["gradients_per_step"] == 1 + 2 / 4
 
 
 def test_an_optimiser_that_wants_the_gradient_gets_it_beside_a_cheap_ascent():
