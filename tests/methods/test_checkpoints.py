@@ -18,6 +18,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import sam_optax
+from sam_optax.frame._held_out import HeldOutState
 from tests import problem, reference
 from tests.family import BY_NAME, METHODS, RHO, assert_follows, each, every_method
 from tests.fixtures import FOLDER, ORBAX, PERTURBATION, SAVED_AT, fixture_path, fresh
@@ -133,6 +134,7 @@ def test_the_documented_format_lists_every_field_in_order():
         for name, fields in re.findall(r"^\| `(\w+State)` \|.*\|(.*)\|$", page, re.MULTILINE)
     }
     states = [name for name in sam_optax.__all__ if name.endswith("State")]
+    assert documented.pop("HeldOutState") == HeldOutState._fields  # Saved, but not exported.
     assert documented == {name: getattr(sam_optax, name)._fields for name in states}
 
 

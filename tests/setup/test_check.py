@@ -252,5 +252,5 @@ def test_the_verdict_on_a_random_chain(before, after, optimiser, method, place):
     if is_sound:
         assert s.check_setup(tx, PARAMS, loss).parameters == 9
     else:
-        with pytest.raises(ValueError, match=r"SAM|method|momentum_sam"):
+        with pytest.raises(ValueError, match=r"SAM|method|momentum_sam|no optimiser"):
             s.check_setup(tx, PARAMS, loss)
