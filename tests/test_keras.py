@@ -170,6 +170,27 @@ def test_a_cheap_ascent_does_not_overflow_where_the_batch_does_not():
     np.testing.assert_allclose(path, run("float32", sgd())[0], atol=2e-3)
 
 
+def test_the_loss_scale_hears_of_an_overflow_and_the_steered_radius_does_not():
+    optimizer = keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.02), 2.0**10)
+    model = network(dtype="mixed_float16")
+    enable(model, sam_optax.sam("held_out"), ascent_fraction="auto")
+    model.compile(optimizer, "mse")
+
+    def after_step(y):
+        model.train_on_batch(np.resize(X, (128, 8)), y)
+        steering = model.sam_optax.read().ascent_state.steering.radius_state
+        return weights(model), float(steering.next_radius), optimizer.dynamic_scale.numpy()
+
+    y = np.resize(Y, (128, 4))
+    *_, (w, radius, scale) = (after_step(y) for _ in range(4))
+    assert radius > 0
+    assert scale == 2**10
+    for halvings in (1, 2):  # A far target overflows the backward pass alone.
+        found = after_step(np.where(np.arange(128)[:, None] == 1, 1e6, y))
+        np.testing.assert_array_equal(found[0], w)
+        assert found[1:] == (radius, scale / 2**halvings)
+
+
 @pytest.mark.parametrize("fraction", [None, 0.5])
 def test_a_stateful_rnn_trains_but_its_batch_cannot_be_cut(fraction):
     def run(way, rho=0.0, **options):

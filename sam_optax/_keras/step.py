@@ -3,17 +3,19 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import keras
 import optax
 
 from sam_optax._keras import CHOOSE_JAX
 from sam_optax._keras.layers import adapted_layers, keys, named
 from sam_optax._numerics import Tree
-from sam_optax._numerics.arithmetic import scale
+from sam_optax._numerics.arithmetic import flag_unless, keep_if, scale
 from sam_optax._numerics.dtypes import cast_like
 from sam_optax._training.evaluation import Loss, Outputs
 from sam_optax._training.plan import plan_step
 from sam_optax._training.subbatch import Fraction, check_fraction
+from sam_optax.frame._auto_radius import auto_settings
 from sam_optax.frame._metrics import MonitorState, metrics
 
 
@@ -91,8 +93,10 @@ def take_step(
                 "`ascent_fraction` gives the model a part of each batch, on which it fails. If its"
                 " batch size is fixed, as a stateful RNN's is, leave out `ascent_fraction`."
             ) from error
+        # A loss that is not finite is the fault of the radius or the batch, and not of the scale.
+        fits = ~jnp.isfinite(loss) | jnp.stack([jnp.isfinite(g).all() for g in grads]).all()
         # The method's state must not depend on the scale of the moment.
-        return named(names, scale(1 / (weight * loss_scale), grads)), Outputs(loss, aux)
+        return named(names, scale(1 / (weight * loss_scale), grads)), Outputs(loss, (aux, fits))
 
     params = named(names, trainable)
     structure = jax.tree.structure(jax.eval_shape(method.init, params))
@@ -107,8 +111,15 @@ def take_step(
         ascent_fraction=ascent_fraction,
         aux_is_from_w=False,
     )
-    u, method_state = method.update(plan.grads, method_state, params, **plan.keywords)
-    loss, (y_pred, non_trainable, metrics_state), _ = plan.outputs()
+    u, new_state = method.update(plan.grads, method_state, params, **plan.keywords)
+    loss, ((y_pred, non_trainable, metrics_state), fits), _ = plan.outputs()
+    has_dynamic_scale = isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer)
+    if has_dynamic_scale and auto_settings(method.update.description.rho):
+        # A steered radius would take an overflow for its own fault, and hide it from the scale.
+        u, record = flag_unless(fits, u), new_state.ascent_state
+        steering = keep_if(fits, record.steering, method_state.ascent_state.steering)
+        new_state = new_state._replace(ascent_state=record._replace(steering=steering))
+    method_state = new_state
 
     trainable, optimizer_state = model.optimizer.stateless_apply(
         optimizer_state, cast_like(scale(loss_scale, list(u.values())), trainable), trainable
