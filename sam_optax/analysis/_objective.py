@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.extend import core
 from tqdm.auto import tqdm
 
 from sam_optax._guards.jaxprs import equations
@@ -60,18 +59,6 @@ def _require_real_scalar(output: Any) -> None:
         )
 
 
-def _require_no_narrowing(program: core.Jaxpr) -> None:
-    """For weights that were widened: cast back, a small step from them would round to nothing."""
-    for equation, _ in equations(program):
-        dtypes = [getattr(x.aval, "dtype", None) for x in (*equation.invars, *equation.outvars)]
-        if dtypes in ([jnp.float32, jnp.bfloat16], [jnp.float32, jnp.float16]):
-            raise TypeError(
-                f"The weights reach `loss_fn` in float32, but it casts to {dtypes[1]}, in which a"
-                " small step from them rounds to nothing. Compute the model in float32 while"
-                " measuring."
-            )
-
-
 def _require_one_argument(loss_fn: LossFn) -> None:
     try:
         inspect.signature(loss_fn, follow_wrapped=False).bind(None)
@@ -92,9 +79,7 @@ class _Programs:
         with jax.default_matmul_precision("highest"):
             traced, output = jax.make_jaxpr(loss, return_shape=True)(origin, *args)
         _require_real_scalar(output)
-        if space.is_widened:
-            _require_no_narrowing(traced.jaxpr)
-        self._program = traced.jaxpr
+        self._program, self._is_widened = traced.jaxpr, space.is_widened
         # Arrays that `loss_fn` closes over become arguments. As constants they would be copied
         # into each program, and folded at compile time.
         self._captured = [jnp.asarray(constant) for constant in traced.consts]
@@ -103,11 +88,13 @@ class _Programs:
 
     def run(self, name: str, args: tuple[Any, ...], *vectors: Vector) -> Any:
         """The function of that name below, on one batch."""
-        inputs = (self._captured, jax.tree.leaves(args)), *vectors
+        inputs: tuple = (self._captured, jax.tree.leaves(args)), *vectors
         if name not in self._compiled:
             function, splits = getattr(self, name), None if name == "value" else self._with_vector
-            if name == "value_and_grad":
+            if name == "value_and_grad":  # Only `sharpness` asks for it.
                 self._require_own_gradient(*inputs)
+                if self._is_widened:
+                    jax.eval_shape(self._require_no_narrowing, *inputs)
             try:
                 self._compiled[name] = compiled(function, inputs, splits)
             except TypeError:  # Forward mode is the cheaper, but a `custom_vjp` may forbid it.
@@ -124,6 +111,18 @@ class _Programs:
             raise
         except (TypeError, ValueError, NotImplementedError):
             pass  # Another loss may lack one too, and none is needed.
+
+    def _require_no_narrowing(self, data: Any, point: Vector) -> None:
+        """The backward pass shows whether the weights, and not just the data, are cast back."""
+        loss, pull_back = jax.vjp(partial(self.value, data), point)
+        for equation, _ in equations(jax.make_jaxpr(lambda x: pull_back(x))(loss).jaxpr):
+            for dtype in (getattr(x.aval, "dtype", None) for x in equation.outvars):
+                if dtype in (jnp.bfloat16, jnp.float16):
+                    raise TypeError(
+                        f"The weights reach `loss_fn` in float32, but it computes in {dtype}, in"
+                        " which a small step from them rounds to nothing. Compute the model in"
+                        " float32 while measuring."
+                    )
 
     def value(self, data: Any, point: Vector) -> jax.Array:
         captured, args = data

@@ -202,6 +202,26 @@ def test_a_loss_that_would_round_the_steps_from_16_bit_weights_away_is_refused()
         analysis.sharpness(loss, jnp.ones(1000, jnp.bfloat16))
 
 
+def test_a_loss_that_computes_in_bfloat16_still_has_a_hessian_and_a_line():
+    def loss(w):
+        return jnp.array([1.0, 2.0, 4.0]) @ w.astype(jnp.bfloat16).astype(jnp.float32) ** 2 / 2
+
+    w = jnp.ones(3, jnp.bfloat16)
+    diagonal = analysis.hessian_diagonal(loss, w, key=jax.random.key(0))
+    np.testing.assert_allclose(diagonal, [1, 2, 4], rtol=1e-2)
+    top = analysis.hessian_eigenvalues(loss, w, k=1, rtol=1e-2, key=jax.random.key(0))[0]
+    np.testing.assert_allclose(top, 4, rtol=1e-2)
+    assert analysis.loss_line(loss, w, 2 * w, points=3).loss.max() >= 14
+
+
+def test_sharpness_takes_a_loss_that_casts_only_its_data_to_16_bits():
+    def loss(w, x):
+        return jnp.mean((x.astype(jnp.bfloat16) * w) ** 2)
+
+    found = analysis.sharpness(loss, jnp.ones(1, jnp.bfloat16), 1e-3, batches=[jnp.ones(4)])
+    assert found == pytest.approx(1.001**2 - 1, rel=1e-3)
+
+
 def test_nothing_to_measure():
     with pytest.raises(ValueError, match="no floating-point entries"):
         analysis.sharpness(jnp.sum, {"count": 3, "none": None})
