@@ -57,8 +57,8 @@ def sharpness_aware(
     Args:
         fun: The loss, `fun(params, *args, **kwargs)`, which must work under `jit`. `params` is a
             pytree, or an NNX or Equinox module. If the result is a container, as Tunix's
-            `LossOutput` is, its first array must be a loss. If the trainer builds its own loss from
-            the others too, the gradient is SAM's for that one, at one forward pass more.
+            `LossOutput` is, its first array must be a loss. If the trainer adds others to it, with
+            any weights, the gradient is SAM's for that sum, at one forward pass more.
         rho: The radius. For a schedule, call `sharpness_aware` inside your loss with
             `schedule(step)`. A step on which that is 0 takes one gradient, unless `second_order`.
         ascent: As in `value_and_grad`.
@@ -208,11 +208,17 @@ def _weighted_sum(weights: dict[int, jax.Array]) -> tuple[Callable[[list], Any],
     """The loss of a trainer that differentiates other outputs than the first, and its weight."""
     weight = nonzero(widen(weights.get(0, jnp.ones(()))))
 
-    def loss_of(outputs: list) -> jax.Array:
-        if any(outputs[i].shape != x.shape for i, x in weights.items()):
-            return widen(outputs[0])  # A weight for each example does not fit the ascent's part.
-        terms = [jnp.sum(widen(x) / weight * outputs[i]).real for i, x in weights.items()]
-        return sum(terms[1:], terms[0])
+    def term(x: jax.Array, output: jax.Array) -> jax.Array:
+        if x.shape != output.shape:  # The ascent's examples share the weight of the batch's.
+            x, output = widen(x).sum(), widen(output).mean()
+        return jnp.sum(widen(x) / weight * output).real
+
+    def loss_of(outputs: list) -> Any:
+        if all(outputs[i].shape == x.shape for i, x in weights.items()):
+            return sum(term(x, outputs[i]) for i, x in weights.items())
+        # Weights on logits may sum to nothing, so the part climbs the first loss in any case.
+        others = (term(x, outputs[i]) for i, x in weights.items() if i and 0 in weights)
+        return sum(others, widen(outputs[0]))
 
     return loss_of, weight
 

@@ -191,6 +191,23 @@ def test_a_penalty_in_aux_that_the_trainer_adds_shapes_both_gradients():
     )
 
 
+def test_a_cheap_ascent_climbs_a_penalty_that_aux_holds_for_each_example():
+    def loss(params, batch):
+        each = jnp.full(len(batch[0]), sum(x.sum() for x in params["norm"].values()))
+        return problem.loss(params, batch), each
+
+    def total(params):
+        value, each = sharpness_aware(loss, RHO, has_aux=True, ascent_args=half)(params, BATCH)
+        return 4 * (value + each.mean())
+
+    def after_climbing(slope):
+        return numpy_grad(W0 + RHO * reference.dual(slope)) + NORM_LAYER
+
+    slope = problem.numpy_grad_fn(*half(BATCH))(W0)
+    grads = flat(jax.jit(jax.grad(total))(problem.params())) / 4
+    assert_is(grads, after_climbing(slope + NORM_LAYER), after_climbing(slope))
+
+
 @pytest.mark.parametrize("way", ["hessian", "reverse", "hessian_eigenvalues", "sharpness"])
 def test_nothing_takes_sam_s_gradient_for_that_of_the_loss(way):
     ways = {"hessian": jax.hessian, "reverse": lambda f: jax.jacrev(jax.jit(jax.grad(f)))}
