@@ -249,9 +249,13 @@ def with_axes(found: list[Layout], keyword: str, given: Channels) -> list[Layout
         side, example = ("inputs", -2) if keyword == "axis" else ("outputs", -1)
         # A plain number would override the leaves that are known too.
         function = f"lambda name, shape: {example} if name == {unknown[0].name!r} else None"
+        layer = "`x @ w`"
+        if unknown[0].name.endswith("weight") and len(unknown[0].shape) > 2:
+            layer = "PyTorch's convolutions, unless they are transposed,"
+            function = f"lambda name, shape: {int(keyword == 'axis')} if len(shape) > 2 else None"
         raise ValueError(
             f"The axes of {listing(unknown)} are not known from names and shapes. {SAY_STACKED}"
-            f" Otherwise say where a layer's {side} are. For `x @ w` that is"
+            f" Otherwise say where a layer's {side} are. For {layer} that is"
             f" `{keyword}={function}`."
         )
     return found

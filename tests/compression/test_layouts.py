@@ -250,6 +250,17 @@ def test_the_message_s_advice_leaves_the_known_leaves_to_the_table():
         np.testing.assert_allclose(found[name], expected, atol=1e-6)
 
 
+def test_the_message_s_advice_suits_all_of_a_resnet_from_pytorch():
+    shapes = {"conv1.weight": (8, 4, 3, 3), "down.0.weight": (4, 8, 1, 1), "fc.weight": (4, 8)}
+    params = {name: normal(*shape) for name, shape in shapes.items()}
+    with pytest.raises(ValueError, match="not known") as told:
+        quantize(4)(params)
+    advice = re.search("`channel_axis=(.*?)`", str(told.value))[1]
+    for name, found in quantize(4, channel_axis=eval(advice))(params).items():
+        expected = reference.rounded(params[name], 4, tuple(range(1, found.ndim)))
+        np.testing.assert_allclose(found, expected, atol=1e-6)
+
+
 def test_the_name_of_a_block_does_not_make_its_layers_depthwise():
     params = {"depthwise_block": {"conv": {"kernel": (w := normal(1, 1, 8, 4))}}}
     (found,) = jax.tree.leaves(quantize(2)(params))
