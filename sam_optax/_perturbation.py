@@ -50,8 +50,8 @@ def perturbation(
             of the norm.
 
     Returns:
-        A transformation from `g` to `ε̂`, which `optax.apply_updates` adds to the parameters. Give
-        its `update` the parameters if they have 16 bits, so that it can round `ε̂` to their gaps.
+        A transformation from `g` to `ε̂`, which `optax.apply_updates` adds to the parameters. For
+        weights of 16 bits its `update` needs them too, to round `ε̂` to their gaps.
 
     Example:
         >>> import jax.numpy as jnp, sam_optax
@@ -88,6 +88,11 @@ def perturbation(
         if params is not None:
             w = select(params, epsilon)
             epsilon = jax.tree.map(_lasting, w, epsilon)
+        elif any(g.dtype.itemsize < 4 for g in jax.tree.leaves(select(updates, epsilon))):
+            raise ValueError(
+                "Weights of 16 bits would round most of `ε̂` away, unless `perturbation` sees them."
+                " Call `update(g, state, params)`."
+            )
         state = PerturbationState(optax.safe_increment(state.step), radius, ascent_state)
         return merge(epsilon, zeros), state
 

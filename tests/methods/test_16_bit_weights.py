@@ -83,6 +83,12 @@ def test_one_weight_is_drawn_afresh_as_its_step_changes():
     assert ratios.std() < 0.15  # Fresh draws give 0.117, and one for good 1.5.
 
 
+def test_a_perturbation_that_cannot_see_its_16_bit_weights_is_refused():
+    climb, g = sam_optax.perturbation(RHO), jnp.ones(3, jnp.bfloat16)
+    with pytest.raises(ValueError, match=r"update\(g, state, params\)"):
+        climb.update(g, climb.init(g))
+
+
 def test_what_is_not_moved_or_not_finite_stays_so():
     w = jnp.array([0.0, 0.1, -jnp.inf, jnp.nan, 1.0, 1.0], jnp.bfloat16)
     full_nan = np.uint32(0x7FFFFFFF).view(np.float32)  # A carry would turn this into a zero.
@@ -112,47 +118,44 @@ def test_devices_agree_and_do_not_communicate(kind):
     np.testing.assert_array_equal(exact(each), np.stack([wanted] * 4))
 
 
-def language_model(params, x, y, mask, dtype=jnp.bfloat16):
-    """That of docs/guides/training.md."""
+def language_model(params, x, y, dtype=jnp.bfloat16):
+    """That of docs/guides/training.md. A target of -1 is padding."""
     p = optax.tree.cast(params, dtype)
-    x = p["embed"][x]
-    x += jax.nn.softmax(x @ p["qk"] @ x.mT, where=np.tri(8, dtype=bool)) @ x
-    logits = (x @ p["out"]).astype(jnp.promote_types(dtype, jnp.float32))
-    losses = optax.softmax_cross_entropy_with_integer_labels(logits, y)
-    return jnp.sum(losses * mask) / mask.sum()
+    h = p["embed"][x]
+    h += jax.nn.softmax(h @ p["qk"] @ h.mT, where=np.tri(8, dtype=bool)) @ h
+    logits = (h @ p["out"]).astype(jnp.promote_types(dtype, jnp.float32))
+    return optax.softmax_cross_entropy_with_integer_labels(logits, y).mean(where=y >= 0)
 
 
-def test_the_guide_s_language_model_keeps_sam_s_change_to_the_gradient(request):
-    rho, runs, rng = 0.01, 512, np.random.default_rng(0)
+@pytest.mark.parametrize("fraction", [None, "auto"])
+def test_the_guide_s_language_model_keeps_sam_s_change_to_the_gradient(fraction, request):
+    rho, runs, rng = 0.01, 256, np.random.default_rng(0)
     params = {name: rng.normal(size=(runs, 16, 16)) / 4 for name in ("embed", "qk", "out")}
     params = jax.tree.map(lambda w: jnp.asarray(w, jnp.bfloat16), params)
-    first, length = rng.integers(1, 9, size=(2, runs, 16, 1))
+    first, length = rng.integers(1, 9, size=(2, runs, 32, 1))
     tokens = (first + np.arange(9)) % 16
-    batch = tokens[..., :-1], tokens[..., 1:], np.arange(8) < length
+    batch = tokens[..., :-1], np.where(np.arange(8) < length, tokens[..., 1:], -1)
+    cuts = {"microbatches": 4, "microbatch_weight": lambda x, y: jnp.sum(y >= 0)}
 
-    def loss(w, *args):
-        return language_model(w, *jax.tree.leaves(args))
-
-    def count_targets(*args):
-        return jax.tree.leaves(args)[2].sum()
-
-    def handed_on(rho, w, x, y, mask):
+    def handed_on(rho, w, x, y):
         """The gradient that the method gives its optimiser, which is kept as the momentum."""
         tx = optax.chain(sam_optax.sam(rho), optax.trace(0.0))
-        args = [(x, y, mask)]
-        keywords = {"microbatches": 4, "microbatch_weight": count_targets}
-        return sam_optax.step(tx, loss, w, tx.init(w), *args, **keywords)[1][1].trace
+        _, state, _ = sam_optax.step(
+            tx, language_model, w, tx.init(w), x, y, **cuts, ascent_fraction=fraction
+        )
+        return state[1].trace
 
     def flat(tree):
         return np.concatenate([exact(x).ravel() for x in jax.tree.leaves(tree)])
 
-    gradients = jax.jit(jax.vmap(handed_on, (None, 0, 0, 0, 0)))
+    gradients = jax.jit(jax.vmap(handed_on, (None, 0, 0, 0)))
     found = flat(gradients(rho, params, *batch)) - flat(gradients(0.0, params, *batch))
 
     def change(w, *batch):
-        gradient = jax.grad(lambda w: language_model(w, *batch, jnp.float64))
-        g = gradient(w)
-        return optax.tree.sub(gradient(optax.tree.add_scale(w, rho / optax.tree.norm(g), g)), g)
+        gradient = jax.grad(lambda w, batch: language_model(w, *batch, jnp.float64))
+        g = gradient(w, sam_optax.subbatch(batch, fraction or 1))
+        top = optax.tree.add_scale(w, rho / optax.tree.norm(g), g)
+        return optax.tree.sub(gradient(top, batch), gradient(w, batch))
 
     request.getfixturevalue("x64")
     wanted = flat(jax.jit(jax.vmap(change))(jax.tree.map(exact, params), *batch))
