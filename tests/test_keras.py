@@ -107,7 +107,8 @@ def test_a_steered_radius_with_a_cheap_ascent_and_its_logs(way):
     grad_fns = problem.numpy_cheap_grad_fns(steps=3 * STEPS, moving=True)
     wanted = reference.train(reference.sam(steered, ascent=steered), problem.W0, grad_fns)
     np.testing.assert_allclose(path, wanted, atol=3e-4)
-    assert logs["sam_radius"][-1] == pytest.approx(steered.share * steered.rho, rel=0.01)
+    last_used = steered.sizes[0][-1]  # `steered.rho` is already that of the step after.
+    assert logs["sam_radius"][-1] == pytest.approx(steered.share * last_used, rel=0.01)
     assert steered.rho > 0.01
     assert {"loss", "val_loss", "sam_angle", "sam_gradients_per_step"} <= logs.keys()
 
