@@ -41,15 +41,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--seed", type=int)
     for name in ("--rate", "--weight-decay", "--rho", "--alpha"):
         parser.add_argument(name, type=float, help="default: the published value")
+    parser.add_argument("--follow", action="store_true", help="LookSAM with `alpha=None`")
     args = parser.parse_args(argv)
     if args.rho is not None and args.method not in train.RADII:
         parser.error(f"--rho is for {', '.join(train.RADII)}.")
-    if args.alpha is not None and args.method != "looksam":
-        parser.error("--alpha is for looksam.")
+    if (args.alpha is not None) + args.follow > (args.method == "looksam"):
+        parser.error("--alpha is for looksam, and so is --follow. Give one of them.")
 
     defaults = train.SMALL if args.model == "small" else train.Settings()
     given = {k: x for k, x in vars(args).items() if hasattr(defaults, k) and x is not None}
-    settings = dataclasses.replace(defaults, **given)
+    settings = dataclasses.replace(defaults, **given | ({"alpha": None} if args.follow else {}))
     try:
         splits = data.load(args.data, settings, args.train_size)
     except (OSError, ValueError) as error:

@@ -1,6 +1,7 @@
 """CIFAR-100 (Krizhevsky, 2009), read from its binary version."""
 
 import hashlib
+import http.client
 import tarfile
 import tempfile
 import urllib.request
@@ -69,7 +70,7 @@ def download(folder: Path) -> Path:
         try:
             with urllib.request.urlopen(URL, timeout=60) as response:
                 archive.write_bytes(response.read())
-        except OSError as error:
+        except (OSError, http.client.HTTPException) as error:
             raise OSError(f"Could not download {URL}: {error}. {fix}") from error
         if hashlib.md5(archive.read_bytes()).hexdigest() != MD5:
             raise ValueError(f"The download of {URL} has the wrong checksum. {fix}")

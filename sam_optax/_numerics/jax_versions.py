@@ -11,7 +11,7 @@ INLINE: Any = getattr(getattr(jax, "Inline", None), "JAX_EARLY", True)
 
 def varying_axes(x: Any) -> frozenset[Hashable]:
     """The `shard_map` axes over which `x` may differ; empty wherever JAX does not track them."""
-    kind = x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x)
+    kind: Any = x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x)
     if hasattr(kind, "manual_axis_type"):
         return kind.manual_axis_type.varying
     return kind.vma

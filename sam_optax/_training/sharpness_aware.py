@@ -87,7 +87,7 @@ def sharpness_aware(
         raise TypeError(
             '`sharpness_aware` cannot take `rho="auto"` or `"held_out"`, since it keeps no state.'
             " To find a number, run a few hundred steps of `sam_optax.step` with"
-            ' `optax.chain(sam_optax.sam("auto"), optimizer)`, and read'
+            ' `optax.chain(sam_optax.sam("held_out"), optimizer)`, and read'
             ' `sam_optax.metrics(opt_state)["radius"]`.'
         )
     check_options(fun, rho, ascent, ascent_args)

@@ -10,6 +10,7 @@ import optax
 from sam_optax._guards.arguments import Scalar
 from sam_optax._guards.known_states import states_of_kind
 from sam_optax._numerics.arithmetic import divide, keep_if
+from sam_optax._numerics.tracing import is_traced
 from sam_optax._params.views import is_variable
 from sam_optax.frame._auto_radius import WIDEST_ANGLE, SteeringState
 
@@ -32,9 +33,11 @@ def before_reports(steering: SteeringState, angle: float) -> HeldOutState:
     return HeldOutState(steering, jnp.asarray(angle, dtype), jnp.zeros((), jnp.int32), *zeros)
 
 
-def _share(loss: Any, first: jax.Array) -> jax.Array:
-    """`loss / first`, in a form that also falls when a negative loss does."""
-    return jnp.maximum(1 + divide(loss - first, jnp.abs(first)), 0)
+def _shares(losses: tuple, first: tuple) -> tuple[jax.Array, jax.Array]:
+    """Each loss over its first report. If the training loss has passed zero, it counts as zero."""
+    train, held_out = (divide(a - x, jnp.abs(a)) for x, a in zip(losses, first, strict=True))
+    unit = jnp.maximum(train, 1)
+    return 1 - train / unit, 1 - held_out / unit
 
 
 def _wanted_angle(train: jax.Array, held_out: jax.Array) -> jax.Array:
@@ -51,7 +54,7 @@ def _after_report(state: HeldOutState, train: Scalar, held_out: Scalar) -> HeldO
     losses = optax.tree.cast_like((train, held_out), (state.first_train, state.first_held_out))
     is_first = state.reports == 0
     first = keep_if(is_first, losses, (state.first_train, state.first_held_out))
-    wanted = _wanted_angle(*map(_share, losses, first))
+    wanted = _wanted_angle(*_shares(losses, first))
     angle = jnp.where(is_first, wanted, (state.target_angle + wanted) / 2)
     new = HeldOutState(state.radius_state, angle, state.reports + 1, *first)
     return keep_if(jnp.isfinite(train) & jnp.isfinite(held_out), new, state)
@@ -87,6 +90,8 @@ def report_losses(state: State, train: Scalar, held_out: Scalar) -> State:
                 f"`{name}` must be one number, the mean loss over examples and devices, but got"
                 f" {loss!r}. Call `report_losses(state, train_loss, held_out_loss)`."
             )
+    # Through the host, since the losses may be on other devices than the state.
+    train, held_out = (x if is_traced(x) else np.asarray(x) for x in (train, held_out))
     found = states_of_kind(state, HeldOutState)
     for own in found:
         if is_variable(own.reports):  # NNX keeps each array in a variable.

@@ -52,6 +52,17 @@ def test_it_opens_when_the_model_memorises_and_closes_when_that_stops():
     assert found[-1] < 0.03
 
 
+def test_it_opens_for_a_loss_that_passes_zero():
+    assert angles([(0.1, 0.1), (-3, -0.5)])[1] > 0.5
+
+
+@pytest.mark.devices
+def test_the_losses_may_be_on_another_device_than_the_state():
+    state = jax.device_put(sam_optax.sam("held_out").init(jnp.ones(2)), jax.devices()[1])
+    loss = jax.device_put(1.0, jax.devices()[0])
+    assert metrics(report_losses(state, loss, loss))["reports"] == 1
+
+
 @pytest.mark.parametrize("scales", [(1e-20, 1e-20), (1e20, 1e20), (1, 7)])
 def test_the_scale_of_either_loss_does_not_matter(scales):
     np.testing.assert_allclose(angles(np.multiply(MEMORISING, scales)), angles(MEMORISING), 1e-4)
