@@ -207,7 +207,7 @@ class SharpnessAware(keras.Model):
             self.method_state.prepare()
             self.test_function = self.predict_function = None  # These take the state too.
             super().make_train_function(force)
-            self.train_function = self._fitting.watched(self, self.train_function)
+            self.train_function: Any = self._fitting.watched(self, self.train_function)
 
     def fit(self, *args: Any, **kwargs: Any) -> Any:
         """Keras's `fit`. With `rho="held_out"` it reports the losses, as after `enable`.

@@ -50,7 +50,9 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     defaults = train.SMALL if args.model == "small" else train.Settings()
     given = {k: x for k, x in vars(args).items() if hasattr(defaults, k) and x is not None}
-    settings = dataclasses.replace(defaults, **given | ({"alpha": None} if args.follow else {}))
+    settings = dataclasses.replace(defaults, **given)
+    if args.follow:
+        settings = dataclasses.replace(settings, alpha=None)
     try:
         splits = data.load(args.data, settings, args.train_size)
     except (OSError, ValueError) as error:

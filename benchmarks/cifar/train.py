@@ -144,6 +144,8 @@ def train(
     for epoch in epochs:
         for step, batch in enumerate(batches(data, settings, epoch), epoch * steps_per_epoch):
             state, loss = train_step(state, batch, **step_options(settings.method, step))
+            if step % 8 == 0:  # Devices simulated on a CPU hang if too many steps are queued.
+                loss.block_until_ready()
         if settings.method == "recommended" and is_report_due(epoch, steps_per_epoch):  # SAM
             state = sam_optax.report_losses(state, loss_on(state, data), loss_on(state, validation))
         epochs.set_postfix(loss=float(loss))
@@ -188,7 +190,7 @@ def with_weights(state: TrainState, params: Any, settings: Settings, data: Image
     state, data = state.replace(params=params), jax.device_put(data, on_devices())
     stream = (batch for epoch in range(50) for batch in batches(data, settings, epoch))
     for _, (images, _) in zip(range(50), stream, strict=False):
-        state = _gather_statistics(state, images)
+        state = jax.block_until_ready(_gather_statistics(state, images))
     return state
 
 

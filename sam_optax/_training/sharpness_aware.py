@@ -86,7 +86,7 @@ def sharpness_aware(
     if auto_settings(rho):
         raise TypeError(
             '`sharpness_aware` cannot take `rho="auto"` or `"held_out"`, since it keeps no state.'
-            " To find a number, run a few hundred steps of `sam_optax.step` with"
+            " To find a number, train a shorter run by `sam_optax.step` with"
             ' `optax.chain(sam_optax.sam("held_out"), optimizer)`, and read'
             ' `sam_optax.metrics(opt_state)["radius"]`.'
         )

@@ -91,11 +91,11 @@ def report_losses(state: State, train: Scalar, held_out: Scalar) -> State:
                 f" {loss!r}. Call `report_losses(state, train_loss, held_out_loss)`."
             )
     # Through the host, since the losses may be on other devices than the state.
-    train, held_out = (x if is_traced(x) else np.asarray(x) for x in (train, held_out))
+    losses = [x if is_traced(x) else np.asarray(x) for x in (train, held_out)]
     found = states_of_kind(state, HeldOutState)
     for own in found:
         if is_variable(own.reports):  # NNX keeps each array in a variable.
-            new = _after_report(without_variables(own), train, held_out)
+            new = _after_report(without_variables(own), *losses)
             jax.tree.map(lambda old, x: old.__setitem__(..., x), own, new, is_leaf=is_variable)
     if not found or is_variable(found[0].reports):
         return state
@@ -104,7 +104,7 @@ def report_losses(state: State, train: Scalar, held_out: Scalar) -> State:
         return isinstance(x, HeldOutState)
 
     return jax.tree.map(
-        lambda x: _after_report(x, train, held_out) if is_own(x) else x, state, is_leaf=is_own
+        lambda x: _after_report(x, *losses) if is_own(x) else x, state, is_leaf=is_own
     )
 
 

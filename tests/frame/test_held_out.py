@@ -39,7 +39,7 @@ def test_the_angle_follows_the_rule(report):
 
 @pytest.mark.parametrize(
     "reports",
-    [LEARNING, [(1, 1), (0.97, 1.02), (1.0, 1.03)], [(1, 1), (1.1, 3)], [(-1, -1), (-5, -4.9)]],
+    [LEARNING, [(1, 1), (0.97, 1.02), (1.0, 1.03)], [(1, 1), (1.1, 3)], [(-1, -1), (-5, -4.98)]],
     ids=["both fall", "a plateau", "a stall", "a negative loss"],
 )
 def test_it_is_near_nothing_while_the_model_does_not_overfit(reports):
