@@ -51,6 +51,10 @@ def _family_cell(arms: Results, name: str) -> str:
     )
 
 
+def _compile_cell(arms: Mapping[str, Any], name: str) -> str:
+    return f"{arms[name]['compile_seconds']:.1f} s"
+
+
 def _memory_cell(arms: Results, name: str) -> str:
     return " / ".join(_extra_trees(arms, name, key) for key in ("carried_bytes", "temporary_bytes"))
 
@@ -128,14 +132,14 @@ def tables(results: Results) -> dict[str, str]:
     if models := sections(*MODELS):
         made["step-time"] = _by_model(models, [*core, "looksam, counter, own conv"], _core_cell)
         made["memory"] = _by_model(models, core[1:], _memory_cell)
-        made["compile-time"] = _by_model(
-            models, core, lambda arms, name: f"{arms[name]['compile_seconds']:.1f} s"
-        )
+        made["compile-time"] = _by_model(models, core, _compile_cell)
     if models := sections(*(f"{model}-family" for model in MODELS)):
         made["family-time"] = _by_model(models, family, _family_cell)
         made["family-memory"] = _by_model(models, family, _memory_cell)
     if models := sections(*(f"{model}-auto" for model in TITLES)):
-        made["auto-time"] = _by_model(models, list(next(iter(models.values()))), _core_cell)
+        names = list(next(iter(models.values())))
+        made["auto-time"] = _by_model(models, names, _core_cell)
+        made["auto-compile-time"] = _by_model(models, names, _compile_cell)
     if models := sections(*(f"{model}-step" for model in MODELS)):
         made["step-by-hand"] = _by_model(models, ["sam"], _step_cell)
     if models := sections(*(f"{model}-microbatches" for model in MODELS)):

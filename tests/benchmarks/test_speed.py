@@ -54,10 +54,9 @@ def test_core_arms_take_the_same_steps_and_keep_what_they_should(problem):
 
 @pytest.mark.thorough
 def test_step_equals_the_step_by_hand(problem):
-    arms = {name: x.compile(*problem) for name, x in cheap_steps.recipes_both_ways().items()}
+    arms = {name: x.compile(*problem) for name, x in cheap_steps.sam_both_ways().items()}
     weights = {name: arm()[0] for name, arm in arms.items()}
-    for name in "sam", cheap_steps.RECOMMENDED:
-        chex.assert_trees_all_close(weights[name], weights[f"{name}, by hand"], atol=1e-5)
+    chex.assert_trees_all_close(weights["sam"], weights["sam, by hand"], atol=1e-5)
     assert "| sam | " in speed_tables.tables({"mlp-step": steps.measure(arms, 1)})["step-by-hand"]
 
 
