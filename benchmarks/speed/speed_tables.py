@@ -51,7 +51,7 @@ def _family_cell(arms: Results, name: str) -> str:
     )
 
 
-def _compile_cell(arms: Mapping[str, Any], name: str) -> str:
+def _compile_cell(arms: Results, name: str) -> str:
     return f"{arms[name]['compile_seconds']:.1f} s"
 
 

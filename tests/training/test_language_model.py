@@ -125,8 +125,8 @@ def test_a_fixed_radius_in_float32_matches_float64(library, axis_name, request):
 @pytest.mark.filterwarnings("ignore::sam_optax.NoMethodWarning")
 def test_from_adamw_to_a_steered_radius_in_bfloat16(library, axis_name):
     base, _, base_losses = train(library, optax.adamw(0.02), jnp.bfloat16, 80, axis_name)
-    # The two lines that change.
-    tx = optax.chain(sam_optax.sam("auto", axis_name=axis_name), optax.adamw(0.02))
+    method = sam_optax.sam(sam_optax.AutoRadius(0.15), axis_name=axis_name)
+    tx = optax.chain(method, optax.adamw(0.02))
     params, state, losses = train(library, tx, jnp.bfloat16, 80, axis_name, ascent_fraction=1 / 16)
 
     assert max(losses[-1], base_losses[-1]) < base_losses[0] / 4

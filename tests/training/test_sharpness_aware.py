@@ -376,7 +376,7 @@ def test_split_weights_keep_their_sharding(kind):
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda: sharpness_aware(jnp.sum, "auto"), TypeError, "a few hundred steps"),
+        (lambda: sharpness_aware(jnp.sum, "auto"), TypeError, "a shorter run"),
         (lambda: sharpness_aware(0.05), TypeError, "must be the loss"),
         (lambda: sharpness_aware(jnp.sum, lambda t: 0.1), TypeError, "pass its value"),
         (lambda: jax.jit(sharpness_aware(lambda w: (w, w)))(1.0), TypeError, "has_aux=True"),

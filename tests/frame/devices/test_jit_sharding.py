@@ -104,7 +104,7 @@ def test_the_library_gathers_nothing_even_at_extreme_scales(kind):
     # With GSAM's projection being LookSAM's, these hold every reduction in the library.
     ascent = sam_optax.smoothed_ascent(0.4, ascent=sam_optax.dual_norm_ascent(3))
     ascent = optax.chain(ascent, sam_optax.layerwise_ascent(3.0))
-    tx, mesh = sam_optax.looksam(RHO, k=3, ascent=ascent), make_mesh(kind, data=SHARDS)
+    tx, mesh = sam_optax.looksam(RHO, k=3, alpha=0.3, ascent=ascent), make_mesh(kind, data=SHARDS)
 
     def update(state, params, scale):
         def grad_fn(p):

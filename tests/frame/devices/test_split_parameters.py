@@ -69,7 +69,7 @@ def test_second_order_with_data_and_model_axes():
 def test_fsdp_by_hand_at_any_scale_of_the_loss(check_vma):
     """At the extremes, sums of squares and of products leave float32's range."""
     method = BY_NAME["looksam"]
-    tx = sam_optax.looksam(RHO, k=3)
+    tx = sam_optax.looksam(RHO, k=3, alpha=0.3)
     base = problem.base_optimizer()
 
     def step(params, state, batch, scale):
