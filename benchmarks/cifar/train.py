@@ -137,7 +137,7 @@ def train(
     if path and path.exists():
         state = serialization.from_bytes(state, path.read_bytes())
     done = int(state.step) // steps_per_epoch
-    state = state.replace(step=np.int32(state.step))
+    state = state.replace(step=np.asarray(state.step, np.int32))
     state, data, validation = jax.device_put((state, data, validation), on_devices())
 
     epochs = tqdm(range(done, settings.epochs), settings.method, settings.epochs, initial=done)

@@ -76,6 +76,8 @@ def _terms(equation: core.JaxprEqn) -> int:
     """How many products make each result of a matrix product or a convolution. Otherwise 0."""
     numbers: Any = equation.params.get("dimension_numbers")
     shapes = [getattr(x.aval, "shape", ()) for x in equation.invars]
+    if len(shapes) != 2:  # A sparse matrix is several operands, none of which has its shape.
+        return 0
     if hasattr(numbers, "rhs_spec"):
         return math.prod(shapes[1]) // shapes[1][numbers.rhs_spec[0]]
     return math.prod(shapes[0][axis] for axis in numbers[0][0]) if type(numbers) is tuple else 0

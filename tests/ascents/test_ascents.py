@@ -64,7 +64,7 @@ class TestVariants(chex.TestCase):
 @pytest.mark.thorough
 def test_dual_norm_ascent_at_every_size_and_precision(p):
     tx = sam_optax.perturbation(0.5, ascent=sam_optax.dual_norm_ascent(p))
-    update = jax.jit(lambda g: apply(tx, g))
+    update = jax.jit(lambda g: apply(tx, g, jax.tree.map(jnp.zeros_like, g)))
     for dtype, sizes in [
         (jnp.float32, (1, 1e-30, 1e25, 1e-20, 1e19)),
         (jnp.bfloat16, (1e-30, 1e25)),

@@ -104,7 +104,7 @@ def test_zero_and_non_finite_gradients(method):
                 )
                 if first is spoiled or took_second:
                     # A radius that the user did not choose is blamed, and `g` is used.
-                    blames_radius = method.steers and first is ones
+                    blames_radius = method.steers and first is ones and after[0].radius > 0
                     assert np.isfinite(problem.flat(u)).all() == blames_radius
                     chex.assert_trees_all_equal(own_trees(after), own_trees(state))
                     chex.assert_tree_all_finite(after)
