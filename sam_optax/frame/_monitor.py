@@ -69,7 +69,7 @@ def monitored(
         cost, info = 1.0, result.info
         if info:
             climb: Any = info.climb
-            cost += cheap_cost if info.g is None else 1
+            cost += cheap_cost if on_own_rows else 1
             cost += (inputs.is_cheap + climb.gradients) * cheap_cost
         if info and jax.tree.leaves(info.climb.direction):
             seen = _readings(info, inputs, state.radius.dtype)
@@ -78,12 +78,10 @@ def monitored(
                 # The radius is steered as one, even if each shard has reported its own losses.
                 angle = batch_mean(held.target_angle, inputs.ascent_axes) if held else auto.angle
                 is_too_far = info.is_perturbed & (result.state.radius > 0) & ~info.is_finite
-                if info.g is not None:  # A bad batch spoils `g` too.
+                if not on_own_rows:  # A bad batch spoils `g` too.
                     is_too_far &= jnp.isfinite(seen.g) & (seen.g > 0)
                 result = result._replace(u=_fallback(is_too_far, info, result.u))
-                steering = steer(
-                    auto, angle, steering, seen, info.g is None, is_too_far, state.step
-                )
+                steering = steer(auto, angle, steering, seen, on_own_rows, is_too_far, state.step)
                 steering = held._replace(radius_state=steering) if held else steering
                 record = record._replace(steering=steering)
             record = as_copies_like(record, state, inputs.param_axes)

@@ -24,7 +24,8 @@ def expected(method, shards=1, moving=False, **options):
     options |= {"on_own_rows": True} if method.steers else {}
     step = method.reference(RHO, **options)
     path = reference.train(step, problem.W0, problem.numpy_cheap_grad_fns(shards, moving=moving))
-    assert abs(path - method.expected(shards=shards)).max() > 4e-4
+    # A steered radius is still small after seven steps, so its two paths are nearer.
+    assert abs(path - method.expected(shards=shards)).max() > (4e-4 if method.steers else 5e-4)
     return path
 
 
