@@ -20,6 +20,7 @@ from sam_optax._guards.categories import (
     NoMethodWarning,
     PrecisionWarning,
     SAMWarning,
+    SetupError,
     SetupWarning,
     SingleBatchWarning,
 )
@@ -66,6 +67,7 @@ __all__ = [
     "RunningMeanState",
     "SAMState",
     "SAMWarning",
+    "SetupError",
     "SetupReport",
     "SetupWarning",
     "SingleBatchWarning",

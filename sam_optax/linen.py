@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import optax
 
+from sam_optax._guards.categories import SetupError
 from sam_optax._guards.known_states import takes_second_gradients
 from sam_optax._numerics import Tree
 from sam_optax._numerics.mesh_axes import AxisName
@@ -122,7 +123,7 @@ class TrainState(train_state.TrainState):
             NoMethodWarning: If given `grad_fn` or `value_fn` while `tx` holds no SAM method.
 
         Raises:
-            ValueError: If the method is not first in its chain, or not the only one.
+            SetupError: If the method is not first in its chain, or not the only one.
         """
         names = {field.name for field in dataclasses.fields(self)}
         fields = {name: x for name, x in kwargs.items() if name in names}
@@ -172,7 +173,7 @@ def _check_overflow_is_seen(state: TrainState, fields: list[Any]) -> None:
         and takes_second_gradients(state.opt_state)
         and not optax.tree.get_all_with_path(state.opt_state, "last_finite")
     ):
-        raise ValueError(
+        raise SetupError(
             "`DynamicScale`'s flag knows only of the first gradient, so an overflow in the second"
             " would reach the weights. Use `optax.chain(method, optax.apply_if_finite(optimizer,"
             " 10))`, and lower the scale unless `optax.tree.get(opt_state, 'last_finite')`."

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 import sam_optax.linen  # noqa: F401  It says what to install if Flax is missing.
+from sam_optax._guards.categories import SetupError
 from sam_optax._guards.named_axes import bound_axes
 from sam_optax._numerics import Tree
 from sam_optax._numerics.mesh_axes import AxisName
@@ -70,7 +71,7 @@ def step(
         NoMethodWarning: If the optimiser holds no SAM method.
 
     Raises:
-        ValueError: As `sam_optax.step` does, and if the optimiser's `wrt` matches no variable.
+        SetupError: As `sam_optax.step` does, and if the optimiser's `wrt` matches no variable.
 
     Example:
         >>> import jax.numpy as jnp, optax, sam_optax
@@ -86,7 +87,7 @@ def step(
     params = as_pure(_trained(model, optimizer))
     check_keywords(loss_fn, args, extra_args, "step(model, optimizer, loss_fn, batch)")
     if not jax.tree.leaves(params):
-        raise ValueError(
+        raise SetupError(
             f"The optimiser's `wrt={optimizer.wrt!r}` matches no variable of the model, so nothing"
             " is trained. Use `wrt=nnx.Param`, or a filter that this model's variables match."
         )

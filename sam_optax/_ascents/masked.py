@@ -9,6 +9,7 @@ import optax
 
 from sam_optax._ascents.dual_norm import dual_norm_ascent
 from sam_optax._ascents.protocol import Climb, climb_of
+from sam_optax._guards.categories import SetupError
 from sam_optax._guards.known_states import method_states
 from sam_optax._numerics import Tree
 from sam_optax._numerics.arithmetic import flag_unless
@@ -26,7 +27,7 @@ def perturbed_leaves(mask: Mask, params: Tree) -> Tree:
     view = floats(params)
     selected = view if mask is None else apply_mask(mask, view, params)
     if jax.tree.leaves(view) and not jax.tree.leaves(selected):
-        raise ValueError(
+        raise SetupError(
             "`mask` selects no floating-point leaf, so nothing is perturbed and this is not SAM."
             " It must be True on the leaves to perturb; leave it out to perturb them all."
         )

@@ -1,4 +1,4 @@
-"""The warnings, which `SAMWarning` all covers."""
+"""The error for a set-up that cannot be SAM, and the warnings, which `SAMWarning` all covers."""
 
 import inspect
 import itertools
@@ -6,6 +6,19 @@ import traceback
 import warnings
 
 LIBRARIES = ("sam_optax", "jax", "optax", "flax", "contextlib")
+
+
+class SetupError(ValueError):
+    """The optimiser or the loss is set up so that it cannot be SAM. The message names the fix.
+
+    Example:
+        >>> import jax.numpy as jnp, optax, sam_optax
+        >>> try:
+        ...     sam_optax.check_setup(optax.sgd(0.1), jnp.ones(3), jnp.sum)
+        ... except sam_optax.SetupError as error:
+        ...     print(str(error).split(".")[0])
+        There is no SAM method in the chain
+    """
 
 
 class SAMWarning(UserWarning):

@@ -9,6 +9,7 @@ import jax
 from jax.extend import core
 
 from sam_optax._guards import local_gradient
+from sam_optax._guards.categories import SetupError
 from sam_optax._guards.jaxprs import LAYER, reached, work
 from sam_optax._guards.named_axes import NamedAxes
 from sam_optax._numerics import Tree
@@ -69,7 +70,7 @@ def _copies(program: core.ClosedJaxpr, params: Tree) -> list[core.Var]:
 
 
 def _refuse(name: str, fault: str) -> None:
-    raise ValueError(
+    raise SetupError(
         f"`{name}` {fault}, so this step is not SAM: it is plain SGD, or no update at all. Compute"
         " from the argument, as in `lambda p: loss(p, batch)`, and not from a `params`,"
         " `state.params` or `model` outside the function. If there is a `mask`, it must select a"

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
+from sam_optax._guards.categories import SetupError
 from sam_optax._guards.jaxprs import equations, inner_programs, named_axes_of
 from sam_optax._guards.named_axes import on_vmap
 from sam_optax._numerics import Tree
@@ -21,7 +22,7 @@ _SUMMED = "is summed over the n shards by JAX, not averaged, so the update is n 
 
 
 def _refuse(name: str, fault: str, axis: Hashable) -> None:
-    raise ValueError(
+    raise SetupError(
         f"The second gradient, from `{name}`, {fault}. It replaces `grads`, so averaging `grads`"
         f" is not enough. Give the method `axis_name={axis!r}` (your map's name for the axis) and"
         " pass it local gradients, or average inside `grad_fn` as you do for `grads`. If the shards"

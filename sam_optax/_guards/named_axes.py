@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from sam_optax._guards.categories import SetupError
 from sam_optax._numerics import Tree
 from sam_optax._numerics.jax_versions import axis_size, named_device_axes, varying_axes
 from sam_optax._numerics.mesh_axes import Axes, AxisName, as_local, is_tracked, varying_anywhere
@@ -73,7 +74,7 @@ def resolve_param_axes(param_axes: AxisName, params: Tree, batch_axes: Axes = ()
         axes = bound_axes(param_axes, "param_axes")
     # A copy on each shard and a slice on each have the same type, and slices must not be averaged.
     for axis in set(axes) & set(batch_axes):
-        raise ValueError(
+        raise SetupError(
             f"`params` differ over the axis {axis!r}, but with `axis_name` each shard must hold"
             " the same ones. Pass the replicated parameters, not the result of `local_params`."
             " If each shard holds an equal copy, say so with `param_axes=()`. If each holds a"

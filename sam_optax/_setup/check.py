@@ -10,6 +10,7 @@ import numpy as np
 import optax
 
 from sam_optax._ascents.masked import perturbed_leaves
+from sam_optax._guards.categories import SetupError
 from sam_optax._guards.inspection import inspect
 from sam_optax._guards.interception import Description, replacing_methods
 from sam_optax._guards.jaxprs import OUTPUT, reached
@@ -110,7 +111,7 @@ def check_setup(
         A `SetupReport`.
 
     Raises:
-        ValueError: If the set-up would not train as SAM.
+        SetupError: If the set-up would not train as SAM.
 
     Example:
         >>> import jax.numpy as jnp, optax, sam_optax
@@ -126,7 +127,7 @@ def check_setup(
     w = trained_weights(params)
     sizes = [x.size for x in jax.tree.leaves(floats(w))]
     if not sizes:
-        raise ValueError("`params` has no floating-point array. Pass the model's parameters.")
+        raise SetupError("`params` has no floating-point array. Pass the model's parameters.")
     check_arrays_only(params)
     method, start = _method_and_state(tx, params)
     own_axes = tuple(jax.tree.leaves(method.axis_name))
@@ -159,7 +160,7 @@ def check_setup(
         for taken in range(1, _MOST_STEPS + 1):
             view, state, value = take_step(view, state, sign)
             if sign > 0 and not np.isfinite(value + norm(view, ())):
-                raise ValueError(
+                raise SetupError(
                     "The loss or the weights are not finite after a few steps. Check that `loss_fn`"
                     " and its gradient are finite at `params`, then lower `rho` or the step size."
                 )
@@ -184,7 +185,7 @@ def check_setup(
         raise
     weights = program.replace(outvars=program.outvars[: len(jax.tree.leaves(floats(params)))])
     if OUTPUT not in reached(weights, program.invars[-1:]):
-        raise ValueError(
+        raise SetupError(
             "No leaf is ever updated. `optax.freeze` and `optax.selective_transform` take a"
             " function for True, so give them a tree of bools: `freeze_mask=frozen(params)`."
         )
@@ -193,7 +194,7 @@ def check_setup(
     g = compiled(lambda w: loss.gradient(w, args, None)[0])(w)
     if optax.tree.vdot(g, add_scaled(move, -1, run(-1.0)[0])).real > 0:
         place = "inside" if method.optimizer else "after"
-        raise ValueError(
+        raise SetupError(
             f"Updates go up the gradient: there is no optimiser {place} `{method.name}`, or there"
             " are two. Give every leaf one, such as `optax.adamw(1e-3)`."
         )
@@ -202,7 +203,7 @@ def check_setup(
         check_cutting(loss, w, args, parts, weight, compiled)
     # An injected schedule may start at 0.
     if is_numeric(method.rho) and method.rho == 0 and not _has_injected_schedule(state):
-        raise ValueError("`rho` is 0, so nothing is perturbed. Start at `rho=0.05`.")
+        raise SetupError("`rho` is 0, so nothing is perturbed. Start at `rho=0.05`.")
 
     (own,) = method_states(state)
     return SetupReport(
@@ -230,7 +231,7 @@ def _method_and_state(tx: Any, params: Tree) -> tuple[Description, optax.OptStat
     with replacing_methods(noted), jax.disable_jit():  # A cached `init` would not meet the method.
         state = tx.init(params)
     if not methods:
-        raise ValueError(f"There is no SAM method in the chain. Put one first: {ORDER}.")
+        raise SetupError(f"There is no SAM method in the chain. Put one first: {ORDER}.")
     return methods[0], state
 
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sam_optax._guards.categories import SetupError
 from sam_optax._numerics import Tree
 from sam_optax._numerics.arithmetic import add_scaled
 from sam_optax._numerics.dtypes import is_float
@@ -46,7 +47,7 @@ def check_cutting(
     g, value, aux = whole(w, rows, 0)
     allowed = _ROUND_OFF + 2 * max(distance(whole(w, rows, draw)[0]) for draw in (1, 2, 3))
     if (off := distance(whole(w, np.random.default_rng(0).permutation(rows), 0)[0])) > allowed:
-        raise ValueError(
+        raise SetupError(
             f"Shuffling the batch's rows changes the gradient by {off:.0%}, so they cannot be cut"
             " apart. The leading axis must be the examples, and no row may refer to another, as"
             " mixup's partners do: mix before the step, or cut the batch yourself with"
@@ -61,7 +62,7 @@ def check_cutting(
         x.ndim and x.shape in (y.shape, y.shape[1:]) for x, y in zip(aux, cut_aux, strict=True)
     )
     if is_sum or (distance(cut) > allowed and not has_statistics):
-        raise ValueError(
+        raise SetupError(
             f"With `microbatches={parts}` the gradient is {distance(cut):.0%} off the true one."
             " The loss must be a mean over the examples, and not a sum or a comparison of them. If"
             " it divides by a count of tokens, give that count as `microbatch_weight`."

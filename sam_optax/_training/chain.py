@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from sam_optax._ascents.masked import perturbed_leaves
-from sam_optax._guards.categories import NoMethodWarning, warn
+from sam_optax._guards.categories import NoMethodWarning, SetupError, warn
 from sam_optax._guards.interception import Description, replacing_methods
 from sam_optax._guards.known_states import method_states, states_of_kind, takes_second_gradients
 from sam_optax._numerics import Tree
@@ -79,17 +79,17 @@ def _kept_still(update: Any, w: Tree) -> Tree:
 def _check_links(tx: Any, state: optax.OptState) -> None:
     alone = getattr(tx.update, "description", None)
     if len(method_states(state)) > 1:
-        raise ValueError(
+        raise SetupError(
             "There are two methods or more in the chain, and each undoes the one before. Keep one,"
             " and combine ideas through its `ascent=`."
         )
     if alone and not alone.optimizer:
-        raise ValueError(f"Updates go up the gradient: there is no optimiser. Use {ORDER}.")
+        raise SetupError(f"Updates go up the gradient: there is no optimiser. Use {ORDER}.")
     if (
         takes_second_gradients(states_of_kind(state, optax.ApplyIfFiniteState))
         and len(optax.tree.get_all_with_path(state, "last_finite")) == 1
     ):
-        raise ValueError(
+        raise SetupError(
             "Around the method, `optax.apply_if_finite` misses the second gradient. Put it after:"
             " `optax.chain(method, optax.apply_if_finite(optimizer, 10))`."
         )
@@ -101,7 +101,7 @@ def _are_same(one: Tree, other: Tree) -> bool:
 
 def _check_first(method: Description, received: Tree, grads: Tree) -> None:
     if not _are_same(received, grads):
-        raise ValueError(
+        raise SetupError(
             f"The gradient is clipped before `{method.name}`, or accumulated around it, or"
             " something else changes the gradient before it. The second gradient replaces the"
             " first, so that is lost."
@@ -120,7 +120,7 @@ def _is_in_plain_chain(state: optax.OptState) -> bool:
 def _check_last(method: Description, returned: Tree, updates: Tree, params: Tree) -> None:
     perturbed = perturbed_leaves(method.mask, Frozen(method.frozen, params).trained)
     if not _are_same(select(returned, perturbed), select(updates, perturbed)):
-        raise ValueError(
+        raise SetupError(
             f"Something after `{method.name}` changes its updates, so it loses track of the"
             " unperturbed weights and `eval_params` is wrong. Move that inside:"
             f" `{method.name}(optax.chain(optimizer, that), rho)`."

@@ -11,6 +11,7 @@ import optax
 from jax.custom_derivatives import SymbolicZero
 
 from sam_optax._guards.arguments import Scalar
+from sam_optax._guards.categories import SetupError
 from sam_optax._guards.named_axes import bound_axes, resolve_param_axes
 from sam_optax._numerics import Tree
 from sam_optax._numerics.arithmetic import nonzero
@@ -175,7 +176,7 @@ def _with_sam_gradient(
         values = jax.tree.map(lambda x: x.value, primals)
         differentiated = jax.tree.map(lambda x: x.value if x.perturbed else None, primals)
         if not jax.tree.leaves(differentiated[0]):
-            raise ValueError(
+            raise SetupError(
                 "The loss from `sharpness_aware` is differentiated, but not in its first argument,"
                 " so nothing is perturbed and this is not SAM. Put the weights first."
             )

@@ -72,7 +72,7 @@ def step(
         `sam` with a cheap ascent, from `w + ε̂`.
 
     Raises:
-        ValueError: If the method is not first in its chain or not the only one, or if `loss_fn`
+        SetupError: If the method is not first in its chain or not the only one, or if `loss_fn`
             does not use the parameters that it is given.
 
     Example:

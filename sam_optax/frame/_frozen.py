@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from sam_optax._guards.categories import SetupError
 from sam_optax._guards.shapes import check_gradient
 from sam_optax._numerics import Tree
 from sam_optax._params.masks import Mask, apply_mask
@@ -19,7 +20,7 @@ class Frozen:
         self.leaves = None if mask is None else apply_mask(mask, params, params, "frozen")
         self.trained = self._without(params)
         if jax.tree.leaves(self.leaves) and not jax.tree.leaves(floats(self.trained)):
-            raise ValueError(
+            raise SetupError(
                 "`frozen` selects every floating-point leaf, so nothing is trained. It must be True"
                 " on the leaves that stay as they are, and False on the others."
             )

@@ -15,6 +15,7 @@ from sam_optax._guards.arguments import (
     check_update_keywords,
     value_at,
 )
+from sam_optax._guards.categories import SetupError
 from sam_optax._guards.interception import Description, replaceable
 from sam_optax._guards.known_states import method_states
 from sam_optax._guards.named_axes import check_local, find_axes
@@ -109,7 +110,7 @@ def offset_method(
                 " given is already perturbed. Wrap the base optimiser alone."
             )
         if any(w.dtype.itemsize < 4 for w in jax.tree.leaves(perturbed_leaves(mask, params))):
-            raise ValueError(
+            raise SetupError(
                 "`momentum_sam` moves the weights out and back on every step, so 16-bit ones would"
                 " drift by rounding. Keep them in float32 and cast inside the model, or use `sam`."
             )

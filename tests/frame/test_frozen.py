@@ -142,7 +142,7 @@ def check(*chain):
 
 def test_the_check_counts_them_and_sees_an_optimiser_that_freezes_all():
     sam, adamw, freeze = sam_optax.sam(frozen=FROZEN), optax.adamw(0.1), optax.freeze(FROZEN)
-    with pytest.raises(ValueError, match="No leaf is ever updated"):
+    with pytest.raises(sam_optax.SetupError, match="No leaf is ever updated"):
         check(sam, optax.selective_transform(adamw, freeze_mask=True))
     report = check(sam, adamw, freeze)
     assert (report.perturbed_parameters, report.parameters) == (44, 44 + 80)
@@ -188,7 +188,7 @@ def test_nnx_with_frozen_agrees_with_wrt():
 
 
 def test_bad_masks_are_told():
-    with pytest.raises(ValueError, match="`frozen` selects every"):
+    with pytest.raises(sam_optax.SetupError, match="`frozen` selects every"):
         sam_optax.sam(frozen=True).init(problem.params())
     with pytest.raises(ValueError, match="`frozen` must have the structure"):
         sam_optax.sam(frozen=FROZEN).init(problem.params())

@@ -24,6 +24,7 @@ from tests.stateful_problem import DROPOUT, EPSILON
 
 pytestmark = pytest.mark.devices
 LOOKSAM, SCALE = BY_NAME["looksam"], 1024.0
+SetupError = sam_optax.SetupError
 
 
 def assert_is_looksam(params, each_shard_climbs):
@@ -166,26 +167,26 @@ def test_an_average_too_many_under_pmap_is_sam_on_the_whole_batch(own_epsilon, s
 
 # fmt: off
 TOLD = [
-    ("pmap shard_map", False, "local grad_fn", ValueError, "axis_name='data'"),
-    ("pmap shard_map", False, "local grad_fn at local_params", ValueError, "drift apart"),
-    ("pmap", True, "no axis_name", ValueError, "drift apart"),
+    ("pmap shard_map", False, "local grad_fn", SetupError, "axis_name='data'"),
+    ("pmap shard_map", False, "local grad_fn at local_params", SetupError, "drift apart"),
+    ("pmap", True, "no axis_name", SetupError, "drift apart"),
     ("shard_map", True, "no axis_name", ValueError, "axis_name='data'"),
     ("shard_map", True, "pmean kept", ValueError, "already summed"),
     ("shard_map", True, "no local_params", ValueError, "local_params"),
-    ("shard_map", False, "no local_params", ValueError, "n times too large"),
+    ("shard_map", False, "no local_params", SetupError, "n times too large"),
     ("shard_map", False, "needless axis_name", ValueError, "already summed"),
     ("pmap shard_map", True, "wrong axis_name", ValueError, "no enclosing"),
-    ("pmap shard_map nnx", False, "closure", ValueError, "not SAM"),
+    ("pmap shard_map nnx", False, "closure", SetupError, "not SAM"),
     ("pmap shard_map", False, "whole result", ValueError, "shaped like"),
     ("pmap shard_map", False, "no grad_fn", ValueError, "needs a function"),
     ("pmap", False, "Flax's TrainState", ValueError, "sam_optax.linen.TrainState"),
-    ("pmap shard_map", True, "clip first", ValueError, "clipped before"),
-    ("pmap", False, "no apply_if_finite", ValueError, "overflow in the second"),
-    ("nnx", True, "no axis_name", ValueError, "n times too large"),
-    ("nnx", False, "no pmean", ValueError, "n times too large"),
+    ("pmap shard_map", True, "clip first", SetupError, "clipped before"),
+    ("pmap", False, "no apply_if_finite", SetupError, "overflow in the second"),
+    ("nnx", True, "no axis_name", SetupError, "n times too large"),
+    ("nnx", False, "no pmean", SetupError, "n times too large"),
     ("nnx", True, "axis_name on the method alone", ValueError, "already summed"),
     ("nnx", True, "axis_name on the step alone", ValueError, "to the method too"),
-    ("nnx", True, "unscale first", ValueError, "changes the gradient before"),
+    ("nnx", True, "unscale first", SetupError, "changes the gradient before"),
 ]
 # fmt: on
 

@@ -128,5 +128,5 @@ def test_making_a_method_does_not_start_jax():
 
 
 def test_momentum_sam_refuses_half_precision_weights():
-    with pytest.raises(ValueError, match="drift by rounding"):
+    with pytest.raises(s.SetupError, match="drift by rounding"):
         s.momentum_sam(SGD, 0.1).init(jnp.ones(2, jnp.bfloat16))

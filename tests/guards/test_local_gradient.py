@@ -40,7 +40,7 @@ def trace(mapping, gradient):
 @pytest.mark.parametrize("mapping", ["pmap", "shard_map", "unchecked shard_map"])
 @pytest.mark.parametrize("loss", [scanned, contrastive, jax.checkpoint(scanned)])
 def test_a_local_loss_is_told(mapping, loss):
-    with pytest.raises(ValueError, match="axis_name='data'"):
+    with pytest.raises(sam_optax.SetupError, match="axis_name='data'"):
         trace(mapping, jax.grad(loss))
 
 
@@ -50,7 +50,7 @@ def test_a_step_under_pmap_whose_loss_is_averaged_is_refused():
     def step(x):
         return sam_optax.step(tx, lambda *args: mean(scanned(*args)), w, tx.init(w), x)[0]
 
-    with pytest.raises(ValueError, match="drift apart"):
+    with pytest.raises(sam_optax.SetupError, match="drift apart"):
         jax.eval_shape(jax.pmap(step, "data"), jnp.ones((4, 16, 2)))
 
 

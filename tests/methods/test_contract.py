@@ -7,6 +7,7 @@ import numpy as np
 import optax
 import pytest
 
+import sam_optax
 from tests import problem, reference
 from tests.family import (
     COMBINATIONS,
@@ -167,7 +168,7 @@ def test_nothing_to_train(method, params):
 
 @every_method
 def test_an_all_false_mask_is_refused(method):
-    with pytest.raises(ValueError, match="`mask` selects no"):
+    with pytest.raises(sam_optax.SetupError, match="`mask` selects no"):
         method.optimizer(mask=False).init(problem.params())
 
 

@@ -66,7 +66,7 @@ every_step = pytest.mark.parametrize("step", [plain_step, take_step, linen_step,
 )
 def test_a_fault_in_the_chain_is_refused(step, name):
     tx, message = FAULTS[name]
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(s.SetupError, match=message):
         step(tx, **({"value": 1.0} if "plateau" in name else {}))
 
 
@@ -93,7 +93,7 @@ def test_a_keyword_that_is_optional_and_no_array_reaches_the_optimiser(step):
 
 @every_step
 def test_a_method_alone_is_told(step):
-    with pytest.raises(ValueError, match="no optimiser"):
+    with pytest.raises(s.SetupError, match="no optimiser"):
         step(SAM)
 
 
@@ -186,7 +186,7 @@ def test_a_split_nnx_optimiser_is_not_taken_for_a_plain_one():
 
 
 def test_nnx_tells_of_a_wrt_that_matches_nothing():
-    with pytest.raises(ValueError, match="`wrt="):
+    with pytest.raises(s.SetupError, match="`wrt="):
         nnx_step(chain(SAM, SGD), wrt=nnx.LoRAParam)
 
 
@@ -204,5 +204,5 @@ def test_nnx_refuses_a_loss_that_closes_over_the_model(jit, cuts, decay, is_glob
 
         return s.nnx.step(model, optimizer, loss_fn, jnp.ones((4, 2)), **cuts)
 
-    with pytest.raises(ValueError, match="not SAM"):
+    with pytest.raises(s.SetupError, match="not SAM"):
         jit(step)(outer, nnx.Optimizer(outer, chain(SAM, SGD), wrt=nnx.Param))

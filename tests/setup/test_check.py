@@ -80,7 +80,7 @@ SOUND = {
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_fault_is_named(name):
     tx, message = FAULTS[name]
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(s.SetupError, match=message):
         s.check_setup(tx, PARAMS, loss)
 
 
@@ -95,7 +95,7 @@ def test_an_unusual_but_sound_chain_passes(name):
     [(lambda p: loss(PARAMS), "`loss_fn` does not use"), (lambda p: jnp.sqrt(-loss(p)), "finite")],
 )
 def test_a_faulty_loss_is_named(loss_fn, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(s.SetupError, match=message):
         s.check_setup(chain(SAM, SGD), PARAMS, loss_fn)
 
 
@@ -128,7 +128,7 @@ def test_a_closure_behind_weight_decay_is_named():
     def closes_over(p):
         return jnp.sum(jnp.ones(2) @ PARAMS["kernel"]) + jnp.sum(p["kernel"] ** 2)
 
-    with pytest.raises(ValueError, match="closes over"):
+    with pytest.raises(s.SetupError, match="closes over"):
         s.check_setup(chain(SAM, SGD), PARAMS, closes_over)
 
 
@@ -188,7 +188,7 @@ CUT = {
 def test_a_loss_that_cannot_be_cut_is_named_and_others_pass(name):
     loss_fn, args, keywords, message = CUT[name]
     if message:
-        with pytest.raises(ValueError, match=message):
+        with pytest.raises(s.SetupError, match=message):
             s.check_setup(chain(SAM, SGD), PARAMS, loss_fn, *args, **keywords)
     else:
         report = s.check_setup(chain(SAM, SGD), PARAMS, loss_fn, *args, **keywords)
@@ -252,5 +252,5 @@ def test_the_verdict_on_a_random_chain(before, after, optimiser, method, place):
     if is_sound:
         assert s.check_setup(tx, PARAMS, loss).parameters == 9
     else:
-        with pytest.raises(ValueError, match=r"SAM|method|momentum_sam|no optimiser"):
+        with pytest.raises(s.SetupError):
             s.check_setup(tx, PARAMS, loss)

@@ -392,12 +392,12 @@ def test_split_weights_keep_their_sharding(kind):
         ),
         (
             lambda: jax.grad(sharpness_aware(lambda x, w: x * w), 1)(1.0, 2.0),
-            ValueError,
+            sam_optax.SetupError,
             "Put the weights first",
         ),
         (
             lambda: jax.jit(jax.grad(lambda w: sharpness_aware(lambda _: w**2)(w)))(1.0),
-            ValueError,
+            sam_optax.SetupError,
             "does not use",
         ),
     ],

@@ -254,10 +254,10 @@ def test_the_parts_of_an_ascent_stay_split_on_an_explicit_mesh():
 
 # fmt: off
 TOLD = {
-    "clipping first": ({"tx": optax.chain(optax.clip(1.0), SAM.optimizer()), "ascent_fraction": 0.5}, ValueError, "clipped before"),
-    "a guard around": ({"tx": optax.apply_if_finite(SAM.optimizer(), 5), "ascent_fraction": 0.5}, ValueError, "Put it after"),
-    "a closure": ({"loss": lambda p, batch: problem.loss(PARAMS, batch)}, ValueError, "`loss_fn` does not use"),
-    "a closure, in parts": ({"loss": lambda p, batch: problem.loss(PARAMS, batch), "microbatches": 2}, ValueError, "`loss_fn`"),
+    "clipping first": ({"tx": optax.chain(optax.clip(1.0), SAM.optimizer()), "ascent_fraction": 0.5}, sam_optax.SetupError, "clipped before"),
+    "a guard around": ({"tx": optax.apply_if_finite(SAM.optimizer(), 5), "ascent_fraction": 0.5}, sam_optax.SetupError, "Put it after"),
+    "a closure": ({"loss": lambda p, batch: problem.loss(PARAMS, batch)}, sam_optax.SetupError, "`loss_fn` does not use"),
+    "a closure, in parts": ({"loss": lambda p, batch: problem.loss(PARAMS, batch), "microbatches": 2}, sam_optax.SetupError, "`loss_fn`"),
     "a misspelling": ({"micro_batches": 2}, TypeError, "mean `microbatches`"),
     "no ascent to cheapen": ({"tx": MOMENTUM_SAM.optimizer(), "ascent_fraction": 0.5}, TypeError, "no ascent"),
     "an uneven cut": ({"microbatches": 3}, ValueError, "must divide the batch's 8"),

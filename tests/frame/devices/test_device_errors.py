@@ -125,7 +125,7 @@ def test_parameters_cast_to_varying_are_refused_unless_declared_copies(method):
         updates, state = tx.update(grad_fn(local), state, local, grad_fn=grad_fn, **keywords)
         return optax.apply_updates(params, updates), state
 
-    with pytest.raises(ValueError, match="If each shard holds an equal copy"):
+    with pytest.raises(sam_optax.SetupError, match="If each shard holds an equal copy"):
         run(under_shard_map(step), tx)
     result = run(under_shard_map(lambda *args: step(*args, param_axes=())), tx)
     chex.assert_trees_all_close(result, run(under_shard_map(local_step(tx)), tx), atol=1e-6)
