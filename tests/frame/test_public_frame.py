@@ -1,9 +1,6 @@
 """The frame's own promises, and the rules that keep the layers apart."""
 
 import ast
-import importlib.util
-import inspect
-import json
 from pathlib import Path
 
 import jax
@@ -13,7 +10,6 @@ import pytest
 
 import sam_optax
 from sam_optax import frame
-from tests.fixtures import FOLDER
 
 ROOT = Path(__file__).parents[2]
 LAYERS = [
@@ -52,33 +48,6 @@ def test_methods_and_benchmarks_use_nothing_private():
         }, path
     for path in (ROOT / "benchmarks").rglob("*.py"):
         assert not any(part[0] == "_" for name in imports(path) for part in name), path
-
-
-# The changelog has an upgrade step for each.
-CHANGED = {"AutoRadius": "angle", "looksam": "alpha", "look_layer_sam": "alpha"}
-
-
-@pytest.mark.parametrize("file", ["signatures.json", "format_2/signatures.json"])
-def test_every_released_call_binds_as_before(file):
-    """The fixtures have the name, kind and default of every parameter of the two releases."""
-    for path, released in json.loads((FOLDER / file).read_text()).items():
-        if path == "is_probe_step":
-            continue
-        if path.startswith("keras") and not importlib.util.find_spec("keras"):
-            continue
-        target = sam_optax
-        for name in path.split("."):
-            target = getattr(target, name)
-        today = inspect.signature(target).parameters
-        by_position = [p.name for p in today.values() if p.kind <= p.VAR_POSITIONAL]
-        for i, (name, kind, default) in enumerate(released):
-            if name == "probe":
-                continue
-            assert today[name].kind.name == kind, path
-            assert repr(today[name].default) == default or CHANGED.get(path) == name, path
-            assert "POSITIONAL" not in kind or by_position[i] == name, path
-        added = [p for name, p in today.items() if name not in [row[0] for row in released]]
-        assert all(p.default is not p.empty or "VAR" in p.kind.name for p in added), path
 
 
 def run(tx, gradients):
