@@ -13,7 +13,6 @@ from sam_optax._ascents.dual_norm import dual_norm_ascent
 from sam_optax._ascents.friendly import friendly_ascent
 from sam_optax._ascents.layerwise import layerwise_ascent
 from sam_optax._ascents.projected import projected_ascent
-from sam_optax._ascents.running_mean import RunningMeanState
 from sam_optax._ascents.smoothed import smoothed_ascent
 from sam_optax._ascents.unnormalized import unnormalized_ascent
 from sam_optax._guards.categories import (
@@ -32,26 +31,33 @@ from sam_optax._methods.friendly_sam import friendly_sam
 from sam_optax._methods.gradient_norm_penalty import gradient_norm_penalty
 from sam_optax._methods.gsam import gsam
 from sam_optax._methods.look_layer_sam import look_layer_sam
-from sam_optax._methods.looksam import LookSAMState, looksam
-from sam_optax._methods.momentum_sam import MomentumSAMState, momentum_sam
+from sam_optax._methods.looksam import looksam
+from sam_optax._methods.momentum_sam import momentum_sam
 from sam_optax._methods.multistep_sam import multistep_sam
 from sam_optax._methods.sam import sam
 from sam_optax._methods.usam import usam
 from sam_optax._methods.vasso import vasso
 from sam_optax._params.roles import normalization_mask
-from sam_optax._perturbation import PerturbationState, perturbation
-from sam_optax._pickle_paths import keep_pickle_paths as _keep_pickle_paths
 from sam_optax._setup.check import SetupReport, check_setup
+from sam_optax._state import (
+    LookSAMState,
+    MomentumSAMState,
+    MonitorState,
+    PerturbationState,
+    RunningMeanState,
+    SAMState,
+    SteeringState,
+)
 from sam_optax._training.sharpness_aware import sharpness_aware
 from sam_optax._training.step import step
 from sam_optax._training.subbatch import subbatch
 from sam_optax._training.value_and_grad import value_and_grad
-from sam_optax.frame._auto_radius import AutoRadius, SteeringState
-from sam_optax.frame._gradient_functions import GradWithAux
+from sam_optax.frame._auto_radius import AutoRadius
+from sam_optax.frame._gradients import GradWithAux
 from sam_optax.frame._held_out import report_losses
-from sam_optax.frame._metrics import MonitorState, metrics
+from sam_optax.frame._monitor import metrics
 from sam_optax.frame._offset_method import eval_params
-from sam_optax.frame._state import SAMState
+from sam_optax.frame._perturbation import perturbation
 
 __version__ = "0.2.0"
 
@@ -104,8 +110,6 @@ __all__ = [
     "value_and_grad",
     "vasso",
 ]
-
-_keep_pickle_paths()
 
 
 def __getattr__(name: str) -> ModuleType:

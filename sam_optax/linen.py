@@ -1,20 +1,23 @@
 """SAM for Flax Linen: a `TrainState` that hands the second gradient's function to the optimiser."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, Self
 
 import optax
 
 from sam_optax._guards.categories import SetupError
-from sam_optax._guards.known_states import takes_second_gradients
+from sam_optax._guards.shapes import check_arrays_only
 from sam_optax._numerics import Tree
 from sam_optax._numerics.mesh_axes import AxisName
-from sam_optax._training.chain import warn_unless_method, watched
-from sam_optax._training.keywords import check_keywords, is_used, take_named
+from sam_optax._state import method_states, takes_second_gradients
+from sam_optax._training.chain import checked_update, warn_unless_method
+from sam_optax._training.cuts import Cuts
+from sam_optax._training.keywords import accepted, check_keywords, is_used, take_named
+from sam_optax._training.loss import loss_of
 from sam_optax._training.plan import plan_step
-from sam_optax._training.step import loss_of
-from sam_optax.frame._gradient_functions import named_by
+from sam_optax.frame._gradients import as_gradients, named_by
 
 try:
     from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
@@ -28,8 +31,6 @@ except ModuleNotFoundError as error:
     ) from error
 
 __all__ = ["TrainState"]
-
-_OF_PLAN = "ascent_fraction", "ascent_args", "microbatches", "microbatch_weight", "axis_name"
 
 
 class TrainState(train_state.TrainState):
@@ -65,31 +66,30 @@ class TrainState(train_state.TrainState):
         """
         if OVERWRITE_WITH_GRADIENT in self.params:
             raise ValueError("Flax's FP8 scales are updated by `apply_gradients`, so call that.")
-        has_aux, cuts = keywords.pop("has_aux", False), {x: keywords.pop(x, None) for x in _OF_PLAN}
+        has_aux = keywords.pop("has_aux", False)
+        loss = loss_of(loss_fn, has_aux, keywords.pop("axis_name", None))
+        cuts = Cuts(*(keywords.pop(name, None) for name in Cuts._fields))
         check_keywords(loss_fn, args, keywords, "state.take_step(loss_fn, batch)")
+        check_arrays_only(self.params)
         is_overridden = type(self).apply_gradients is not TrainState.apply_gradients
         own = take_named(self.apply_gradients, keywords) if is_overridden else {}
         added = dataclasses.fields(self)[len(dataclasses.fields(TrainState)) :]
-        plan = plan_step(
+        grads, gradients, keywords = plan_step(
             self.tx,
-            loss_of(loss_fn, self.params, has_aux, cuts["axis_name"]),
+            loss,
             self.params,
             self.opt_state,
             args,
             keywords,
+            cuts,
             needs_grads=is_overridden,
             model_state=tuple(getattr(self, field.name) for field in added),
-            **cuts,
         )
-
-        def update(grads: Tree, state: optax.OptState, params: Tree, **given: Any) -> Any:
-            tx = watched(self.tx, plan.grads, plan.for_method)
-            return tx.update(grads, state, params, **plan.keywords | given)
-
+        update = functools.partial(checked_update, self.tx, grads, gradients, **keywords)
         bound = self.replace(tx=optax.GradientTransformationExtraArgs(self.tx.init, update))
-        new = bound.apply_gradients(grads=plan.grads, **own).replace(tx=self.tx)
-        loss, aux, _ = plan.outputs()
-        return new, (loss, aux) if has_aux else loss
+        new = bound.apply_gradients(grads=grads, **own).replace(tx=self.tx)
+        value, aux, _ = gradients.reply.aux
+        return new, (value, aux) if has_aux else value
 
     def apply_gradients(
         self,
@@ -159,7 +159,11 @@ class TrainState(train_state.TrainState):
                     )
             if grads is None:  # A baseline that shares the loop has no method to take them.
                 updates = None if takes_second_gradients(state) or not grad_fn else grad_fn(params)
-            return watched(self.tx, updates, {}).update(updates, state, params, **given)
+            if not method_states(state):
+                return self.tx.update(updates, state, params, **accepted(self.tx, given))
+            return checked_update(
+                self.tx, updates, as_gradients(given), updates, state, params, **given
+            )
 
         bound = self.replace(tx=optax.GradientTransformation(self.tx.init, update))
         # Flax looks inside the gradients, so it must be given some.

@@ -1,24 +1,26 @@
 """SAM for Flax NNX: one whole training step, with the model's state advanced once."""
 
+import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import optax
 
 import sam_optax.linen  # noqa: F401  It says what to install if Flax is missing.
 from sam_optax._guards.categories import SetupError
-from sam_optax._guards.named_axes import bound_axes
 from sam_optax._numerics import Tree
 from sam_optax._numerics.mesh_axes import AxisName
-from sam_optax._training.chain import warn_unless_method, watched
-from sam_optax._training.evaluation import Loss, Outputs, differentiated, loss_and_aux
+from sam_optax._training.chain import checked_update, warn_unless_method
+from sam_optax._training.cuts import Cuts, cut_gradients
 from sam_optax._training.keywords import accepted, check_keywords, take_named
-from sam_optax._training.microbatches import accumulated
+from sam_optax._training.loss import Loss, Outputs, loss_and_aux
 from sam_optax._training.nnx_objects import as_pure, changed_since, contents
 from sam_optax._training.plan import plan_step
 from sam_optax._training.subbatch import Fraction
-from sam_optax.frame._gradient_functions import Base
+from sam_optax.frame._gradients import Base
 from sam_optax.frame._offset_method import eval_params
 
 # isort: split
@@ -95,23 +97,16 @@ def step(
     warn_unless_method(state)
     start = nnx.clone((model, args))
     own = take_named(optimizer.update, extra_args)
-    plan = plan_step(
-        optimizer.tx,
-        _on_copies(start, loss_fn, has_aux, axis_name),
-        params,
-        state,
-        start[1],
-        extra_args,
-        ascent_fraction=ascent_fraction,
-        ascent_args=ascent_args and (lambda *args: ascent_args(*nnx.clone(args))),
-        microbatches=microbatches,
-        microbatch_weight=microbatch_weight,
-        axis_name=axis_name,
-        aux_is_from_w=ascent_args is None,
-        needs_grads=type(optimizer).update is not nnx.Optimizer.update,
+    cuts = Cuts(ascent_fraction, ascent_args, microbatches, microbatch_weight)
+    if ascent_args:
+        cuts = cuts._replace(ascent_args=lambda *args: ascent_args(*nnx.clone(args)))
+    loss = _on_copies(start, loss_fn, has_aux, axis_name)
+    is_overridden = type(optimizer).update is not nnx.Optimizer.update
+    grads, planned, keywords = plan_step(
+        optimizer.tx, loss, params, state, start[1], extra_args, cuts, needs_grads=is_overridden
     )
-    if plan.first:
-        nnx.update((model, args), plan.first.changes)
+    if first := planned.reply.aux:
+        nnx.update((model, args), first.changes)
         if axis_name is not None:
             # `nnx.remat` and its like write back local copies, which must not replace the shared.
             nnx.update(model, params)
@@ -124,29 +119,31 @@ def step(
     def on_base(moved: Tree, base: Tree) -> tuple[Tree, Outputs]:
         copies = nnx.clone(start)
         nnx.update(copies[0], base)
-        loss, axes = _on_copies(copies, loss_fn, has_aux, axis_name), bound_axes(axis_name)
-        given = plan.args._replace(all=copies[1])
-        gradient = accumulated(loss, params, given, microbatches, microbatch_weight, axes)
-        return gradient(as_before(moved))
+        loss = _on_copies(copies, loss_fn, has_aux, axis_name)
+        parts = Cuts(microbatches=microbatches, microbatch_weight=microbatch_weight)
+        return cut_gradients(loss, params, state, copies[1], parts)[0](as_before(moved))
 
-    grad_fn = plan.for_method["grad_fn"]
-    grad_fn.function = lambda moved, whole=grad_fn.function: whole(as_before(moved))
-    grad_fn.base = _base(start[0], optimizer.wrt, on_base)
-
+    gradients = dataclasses.replace(
+        planned,
+        whole=lambda moved: planned.whole(as_before(moved)),
+        base=_base(start[0], optimizer.wrt, on_base),
+        aux_is_from_w=ascent_args is None,
+    )
     # Flax looks for variables in the gradients.
     variables = jax.tree.structure(_trained(model, optimizer))
-    grads = jax.tree.unflatten(variables, jax.tree.leaves(plan.grads))
-    tx, optimizer.tx = optimizer.tx, watched(optimizer.tx, grads, plan.for_method)
+    grads, tx = jax.tree.unflatten(variables, jax.tree.leaves(grads)), optimizer.tx
+    update = functools.partial(checked_update, tx, grads, gradients)
+    optimizer.tx = optax.GradientTransformationExtraArgs(tx.init, update)
     try:
-        optimizer.update(model, grads, **accepted(optimizer, plan.keywords | own))
+        optimizer.update(model, grads, **accepted(optimizer, keywords | own))
     finally:
         optimizer.tx = tx
-    loss, aux, changes = plan.outputs()
+    value, aux, changes = gradients.reply.aux
     trained = as_pure(_trained(model, optimizer))
-    if not plan.first:
+    if not first:
         nnx.update((model, args), changes)  # The pass may have written back perturbed parameters.
     nnx.update(model, trained)
-    return (loss, aux) if has_aux else loss
+    return (value, aux) if has_aux else value
 
 
 def _base(model: Any, wrt: Any, gradient: Callable) -> Base | None:
@@ -185,7 +182,7 @@ def _on_copies(start: tuple, loss_fn: Callable, has_aux: bool, axis_name: AxisNa
 
         return nnx.map_state(old, changes)
 
-    return differentiated(evaluate, axis_name)._replace(before=before)
+    return Loss(evaluate, axis_name, before)
 
 
 def eval_model(model: Model, optimizer: nnx.Optimizer) -> Model:

@@ -1,9 +1,8 @@
 """The running mean of the gradient that VaSSO's and Friendly-SAM's ascents keep."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
 import jax.numpy as jnp
 import optax
 
@@ -15,19 +14,7 @@ from sam_optax._numerics.arithmetic import add_scaled, scale
 from sam_optax._numerics.dtypes import scalar_dtype, widen
 from sam_optax._numerics.mesh_axes import Axes
 from sam_optax._params.views import floats, select
-
-
-class RunningMeanState(NamedTuple):
-    """The state of `smoothed_ascent` and `friendly_ascent`.
-
-    Attributes:
-        mean_grad: The running mean of the gradient, in float32 at least; `None` on leaves that are
-            not perturbed.
-        started: Whether it has seen a finite gradient yet.
-    """
-
-    mean_grad: Tree
-    started: jax.Array
+from sam_optax._state import RunningMeanState
 
 
 def after_running_mean(

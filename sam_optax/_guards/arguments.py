@@ -98,20 +98,10 @@ def value_at(name: str, value: ScalarOrSchedule, step: jax.Array, dtype: Any) ->
 
 def check_flag(name: str, flag: Any) -> None:
     is_bool = isinstance(flag, bool) or getattr(flag, "dtype", None) == jnp.bool_
-    if flag is not None and (not is_bool or jnp.shape(flag)):
+    if not is_bool or jnp.shape(flag):
         raise TypeError(
             f"`{name}` must be None or one bool, such as `{name}=(step % k == 0)`, but got"
             f" {flag!r}."
-        )
-
-
-def check_update_keywords(keywords: dict[str, Any]) -> None:
-    """A chain gives every keyword to every link, so a method can refuse only this library's own."""
-    ours = {"rho", "frozen", "start_step", "monitor", "probe"}
-    for name in keywords.keys() & {*ours, "ascent_fraction", "ascent_args", "microbatches"}:
-        raise TypeError(
-            f"`update` does not use `{name}`. A method's options are given when it is made, as in"
-            " `sam_optax.sam(rho, frozen=...)`, and those that cut the batch to `sam_optax.step`."
         )
 
 

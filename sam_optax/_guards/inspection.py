@@ -1,36 +1,33 @@
-"""One look at the traced program of a gradient function, and what that can tell."""
+"""One trace of a gradient function, to see which of its inputs it uses.
 
+Primitives change with JAX's releases, so none is known by its name.
+"""
+
+import itertools
+import math
 import sys
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend import core
 
-from sam_optax._guards import local_gradient
 from sam_optax._guards.categories import SetupError
-from sam_optax._guards.jaxprs import LAYER, reached, work
-from sam_optax._guards.named_axes import NamedAxes
+from sam_optax._guards.named_axes import NamedAxes, on_vmap
 from sam_optax._numerics import Tree
-from sam_optax._numerics.mesh_axes import varying_anywhere
-from sam_optax._params.views import floats, merge, others, select
+from sam_optax._numerics.dtypes import is_float
+from sam_optax._numerics.jax_versions import axis_size, varying_axes
+from sam_optax._numerics.mesh_axes import as_local, is_tracked, varying_anywhere
+from sam_optax._numerics.tracing import is_traced
+from sam_optax._params.views import floats, select, with_values
+
+Gradient = Callable[[Tree], tuple[Tree, Any]]  # From parameters to the gradient and the aux.
 
 
-def _program(function: Callable, params: Tree, inputs: Tree) -> core.ClosedJaxpr | None:
-    """A gradient function's, in the leaves that the view `inputs` has; `None` if it has none."""
-    view = select(params, inputs)
-    # What NumPy raises on a traced array, and NNX on a module from outside the trace. If the fault
-    # lies elsewhere, the real call raises it again.
-    of_nnx = getattr(sys.modules.get("flax.errors"), "TraceContextError", ValueError)
-    try:
-        return jax.make_jaxpr(lambda x: floats(function(merge(x, params))))(view)
-    except (TypeError, IndexError, ValueError, of_nnx):
-        return None
-
-
-def inspect(
-    function: Callable[[Tree], Tree],
+def check_gradient_function(
+    function: Gradient,
     name: str,
     params: Tree,
     perturbed: Tree,
@@ -41,35 +38,84 @@ def inspect(
     if not jax.tree.leaves(perturbed) or not (program := _program(function, params, perturbed)):
         return
     # A linear loss passes, since its forward pass stays in the program.
-    uses = reached(program.jaxpr, program.jaxpr.invars)
-    if not uses:
-        _refuse(name, "does not use the perturbed parameters that it is given")
+    is_used, results = follow(program.jaxpr, program.jaxpr.invars)
+    if not is_used and not any(results):
+        _refuse_as_plain(name, "does not use the perturbed parameters that it is given")
     # A penalty on the argument must not hide that the model runs on other weights.
-    is_whole = not jax.tree.leaves(others(floats(params), perturbed))
-    if is_whole and LAYER not in uses and LAYER in reached(program.jaxpr, _copies(program, params)):
-        _refuse(name, "runs its layers on parameters that it closes over")
+    captured = dict(zip(program.jaxpr.constvars, program.consts, strict=True))
+    data = [x for x, value in captured.items() if np.shape(value) or not is_float(value)]
+    is_whole = len(jax.tree.leaves(perturbed)) == len(jax.tree.leaves(floats(params)))
+    if is_whole and not any(follow(program.jaxpr, data)[1]) and _has_model(program.consts, params):
+        _refuse_as_plain(name, "runs its model on parameters that it closes over")
     # If the first gradient is local too, the user reduces the result.
     if axes and axes.unaveraged and not varying_anywhere(grads) - set(axes.params):
-        if grads is not None:
-            local_gradient.check_second_is_shared((grads, floats(params)), program, name)
         for axis in axes.unaveraged:
-            local_gradient.check_averaged(program, axis, name)
+            if not is_tracked(axis):
+                _check_averaged(program, params, axis, name)
+            elif axis not in varying_anywhere(params):
+                _check_types(function, program, params, perturbed, axis, name, grads is not None)
 
 
-def _copies(program: core.ClosedJaxpr, params: Tree) -> list[core.Var]:
-    """The constants that are the parameters, or a whole model of their shapes from elsewhere."""
-    own, constants = set(map(id, jax.tree.leaves(params))), program.jaxpr.constvars
+def _program(function: Gradient, params: Tree, inputs: Tree) -> core.ClosedJaxpr | None:
+    """The gradient's, in the leaves that the view `inputs` has; `None` if it cannot be traced."""
+    view = select(params, inputs)
+    # What NumPy raises on a traced array, and NNX on a module from outside the trace. If the fault
+    # lies elsewhere, the real call raises it again.
+    of_nnx = getattr(sys.modules.get("flax.errors"), "TraceContextError", ValueError)
+    try:
+        return jax.make_jaxpr(lambda x: floats(function(with_values(x, params))[0]))(view)
+    except (TypeError, IndexError, ValueError, of_nnx):
+        return None
+
+
+def follow(
+    program: core.Jaxpr, sources: Iterable[core.Var], until: Hashable = None
+) -> tuple[bool, list[bool]]:
+    """Whether anything is computed from `sources`, and which results are.
+
+    With `until`, the trail ends where the devices of that axis communicate.
+    """
+    reached, is_used = set(map(id, sources)), False
+    for equation in program.eqns:
+        if not any(inputs := [id(x) in reached for x in equation.invars]):
+            continue
+        inner, counts = _inner_programs(equation), (len(inputs), len(equation.outvars))
+        if [(len(x.invars), len(x.outvars)) for x in inner] == [counts]:  # As `jit` or `scan` has.
+            uses, outputs = follow(inner[0], itertools.compress(inner[0].invars, inputs), until)
+        else:
+            given, made = equation.invars[0], equation.outvars[0] if counts == (1, 1) else None
+            uses = not made or _shape(given) != _shape(made) or given.aval == made.aval  # No cast.
+            outputs = [until is None or not _communicates(equation, until)] * counts[1]
+        is_used |= uses
+        reached.update(map(id, itertools.compress(equation.outvars, outputs)))
+    return is_used, [id(x) in reached for x in program.outvars]
+
+
+def _shape(value: Any) -> tuple[int, ...]:
+    return getattr(value.aval, "shape", ())
+
+
+def _inner_programs(equation: core.JaxprEqn) -> list[core.Jaxpr]:
+    values = (x for v in equation.params.values() for x in (v if isinstance(v, tuple) else (v,)))
+    programs = (x for x in values if isinstance(x, core.Jaxpr | core.ClosedJaxpr))
+    return [x.jaxpr if isinstance(x, core.ClosedJaxpr) else x for x in programs]
+
+
+def equations(program: core.Jaxpr) -> Iterator[core.JaxprEqn]:
+    """Those that hold no others, however deep they lie."""
+    for equation in program.eqns:
+        inner = _inner_programs(equation)
+        yield from itertools.chain(*map(equations, inner)) if inner else [equation]
+
+
+def _has_model(constants: Sequence[Any], params: Tree) -> bool:
+    """Whether they include a parameter, or a whole model of the same shapes from elsewhere."""
     shapes = [w.shape for w in jax.tree.leaves(floats(params)) if w.ndim]
-    found = [getattr(x, "shape", None) for x in program.consts]
-    is_model = len(set(shapes)) > 1 and not Counter(shapes) - Counter(found)
-    return [
-        x
-        for x, value, shape in zip(constants, program.consts, found, strict=True)
-        if id(value) in own or (is_model and shape in shapes)
-    ]
+    is_model = len(set(shapes)) > 1 and not Counter(shapes) - Counter(map(np.shape, constants))
+    return is_model or not set(map(id, jax.tree.leaves(params))).isdisjoint(map(id, constants))
 
 
-def _refuse(name: str, fault: str) -> None:
+def _refuse_as_plain(name: str, fault: str) -> None:
     raise SetupError(
         f"`{name}` {fault}, so this step is not SAM: it is plain SGD, or no update at all. Compute"
         " from the argument, as in `lambda p: loss(p, batch)`, and not from a `params`,"
@@ -78,9 +124,87 @@ def _refuse(name: str, fault: str) -> None:
     )
 
 
-def share_of_work(part: Callable, whole: Callable, params: Tree) -> float:
-    """The arithmetic of one gradient function, as a share of another's; 1 if that is unknown."""
-    programs: Any = [
-        _program(lambda p, f=f: f(p)[0], params, floats(params)) for f in (part, whole)
-    ]
-    return work(programs[0].jaxpr) / work(programs[1].jaxpr) if all(programs) else 1.0
+def _communicates(equation: core.JaxprEqn, axis: Hashable) -> bool:
+    has_axis = any(getattr(effect, "name", None) == axis for effect in equation.effects)
+    return has_axis and bool(equation.invars)
+
+
+def _check_averaged(program: core.ClosedJaxpr, params: Tree, axis: Hashable, name: str) -> None:
+    """Where no types say what is a shard's own, as under `pmap`, any captured array may be."""
+    captured = zip(program.jaxpr.constvars, program.consts, strict=True)
+    data = [x for x, value in captured if is_traced(value) and np.shape(value)]
+    trails = [program.jaxpr.invars, data]
+    if any(_communicates(x, axis) for x in equations(program.jaxpr)):
+        # After an average there may well be weight decay, and a mask.
+        shapes = set(map(np.shape, jax.tree.leaves(params)))
+        trails[1] = [x for x in data if _shape(x) not in shapes]
+    else:
+        del trails[0]
+    if all(any(follow(program.jaxpr, sources, axis)[1]) for sources in trails):
+        # Older JAX lists no `pmap` axes, so this may be an ensemble's. A `jit` between hides that.
+        is_of_vmap: list[bool] = []
+        on_vmap((jax.lax.axis_index(axis),), is_of_vmap.append)
+        if not any(is_of_vmap):
+            _refuse_as_unaveraged(name, _LOCAL, axis)
+
+
+def _check_types(
+    function: Gradient,
+    program: core.ClosedJaxpr,
+    params: Tree,
+    perturbed: Tree,
+    axis: Hashable,
+    name: str,
+    is_first_shared: bool,
+) -> None:
+    """Under `shard_map`, JAX itself sums the gradient of shared weights, and not of local ones."""
+    if is_first_shared and any(axis in varying_axes(x) for x in program.out_avals):
+        _refuse_as_unaveraged(name, _LOCAL, axis)
+    if not (local := _program(function, as_local(params, (axis,)), perturbed)):
+        return
+    steps = list(equations(program.jaxpr))
+    every = [x for x in steps if _communicates(x, axis)]
+    own = [x for x in equations(local.jaxpr) if _communicates(x, axis)]
+    sums = {id(x) for equation in every for x in equation.outvars}
+    if own:  # A scalar is the loss.
+        is_averaged = any(not _shape(x) for equation in own for x in equation.outvars)
+    else:
+        after = (x.invars for x in steps if len(x.invars) == 2 and id(x.invars[0]) in sums)
+        is_averaged = any(np.array_equal(getattr(n, "val", 0), axis_size(axis)) for _, n in after)
+    if len(every) > len(own) and not is_averaged:
+        _refuse_as_unaveraged(name, _SUMMED, axis)
+
+
+_LOCAL = "is each shard's own gradient, so the shards' weights will drift apart"
+_SUMMED = "is summed over the n shards by JAX, not averaged, so the update is n times too large"
+
+
+def _refuse_as_unaveraged(name: str, fault: str, axis: Hashable) -> None:
+    raise SetupError(
+        f"The second gradient, from `{name}`, {fault}. It replaces `grads`, so averaging `grads`"
+        f" is not enough. Give the method `axis_name={axis!r}` (your map's name for the axis) and"
+        " pass it local gradients, or average inside `grad_fn` as you do for `grads`. If the shards"
+        " are separate models, or you reduce the result yourself, say so with `axis_name=()`."
+    )
+
+
+def share_of_work(part: Gradient, whole: Gradient, params: Tree) -> float:
+    """The products in one gradient function as a share of another's; 1 if that is unknown."""
+    programs = (_program(function, params, floats(params)) for function in (part, whole))
+    some, every = (program and _products(program.jaxpr) for program in programs)
+    return some / every if some and every else 1.0
+
+
+def _products(program: core.Jaxpr) -> int:
+    """Of matrices and convolutions, which are known by their argument `dimension_numbers`."""
+    total = 0
+    for equation in program.eqns:
+        numbers: Any = equation.params.get("dimension_numbers")
+        shapes = [_shape(x) for x in (*equation.invars, *equation.outvars)]
+        if inner := _inner_programs(equation):
+            total += max(map(_products, inner)) * equation.params.get("length", 1)
+        elif hasattr(numbers, "rhs_spec"):
+            total += math.prod(shapes[1] + shapes[2]) // shapes[1][numbers.rhs_spec[0]]
+        elif type(numbers) is tuple and len(shapes) == 3:  # A sparse matrix is several operands.
+            total += math.prod([*(shapes[0][axis] for axis in numbers[0][0]), *shapes[2]])
+    return total

@@ -65,7 +65,7 @@ class Fitting:
         with contextlib.ExitStack() as undo:
             undo.callback(vars(self).update, _is_in_fit=False, _reporter=None)
             self._is_in_fit = True
-            if not isinstance(rho := self._method.update.description.rho, str) or rho != "held_out":
+            if not isinstance(rho := self._method.update.rho, str) or rho != "held_out":
                 return fit(*args, **kwargs)
 
             names = _names_in_fit(type(model))

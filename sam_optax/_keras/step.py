@@ -1,5 +1,6 @@
 """Keras's training step with a method in it, for `enable` and `SharpnessAware` alike."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -10,13 +11,15 @@ import optax
 from sam_optax._keras import CHOOSE_JAX
 from sam_optax._keras.layers import adapted_layers, keys, named
 from sam_optax._numerics import Tree
-from sam_optax._numerics.arithmetic import flag_unless, keep_if, scale
+from sam_optax._numerics.arithmetic import scale
 from sam_optax._numerics.dtypes import cast_like
-from sam_optax._training.evaluation import Loss, Outputs
+from sam_optax._state import MonitorState, states_of_kind
+from sam_optax._training.cuts import Cuts
+from sam_optax._training.loss import Loss, Outputs
 from sam_optax._training.plan import plan_step
 from sam_optax._training.subbatch import Fraction, check_fraction
-from sam_optax.frame._auto_radius import auto_settings
-from sam_optax.frame._metrics import MonitorState, metrics
+from sam_optax.frame._door import Method
+from sam_optax.frame._monitor import metrics
 
 
 def check_arguments(call: str, model: Any, method: Any, ascent_fraction: Any) -> None:
@@ -29,16 +32,23 @@ def check_arguments(call: str, model: Any, method: Any, ascent_fraction: Any) ->
             "`model` has its own `train_step`, which would be ignored. Call the method's `update`"
             " in that step, or move what it adds to `compute_loss`."
         )
-    description = getattr(getattr(method, "update", None), "description", None)
-    if description is None or description.optimizer or description.axis_name:
+    update = getattr(method, "update", None)
+    if not isinstance(update, Method) or update.wraps_optimizer or update.axis_name:
         raise TypeError(
             "`method` must be one two-gradient method with no `axis_name`, such as"
             ' `sam_optax.sam("held_out")`. The optimiser, with any clipping, goes to `compile`.'
         )
-    if description.frozen is not None:
+    if update.frozen is not None:
         raise TypeError("Keras freezes layers itself. Use `layer.trainable = False`, not `frozen`.")
     if ascent_fraction is not None:
         check_fraction("ascent_fraction", ascent_fraction)
+
+
+class _ScaledLoss(Loss):
+    """`evaluate` gives the gradient too, since Keras must scale and unscale it."""
+
+    def gradient(self, params: Tree, args: tuple, changes: Any = None) -> Any:
+        return self.evaluate(params, args, changes)
 
 
 def take_step(
@@ -54,7 +64,7 @@ def take_step(
     if not trainable:
         logs, state = keras.Model.train_step(model, state, data)
         return logs, state, leaves
-    if method.update.description.name == "cram" and adapted_layers(model):
+    if method.update.name == "cram" and adapted_layers(model):
         raise ValueError(
             "In Keras `cram` would compress LoRA's factors, and not the merged kernels that"
             " `compress` works on. Train without LoRA, or use `sam`."
@@ -67,7 +77,7 @@ def take_step(
     if ascent_fraction and any(hasattr(x, "todense") for x in keras.tree.flatten(batch)):
         raise ValueError("A sparse batch cannot be cut. Leave out `ascent_fraction`.")
 
-    def gradient(params: Tree, args: tuple, _: None) -> tuple[Tree, Outputs]:
+    def gradient(params: Tree, args: tuple, _: None) -> Any:
         share = count_rows(args[0][0]) / count_rows(batch[0])
         # Each example weighs more in the mean of a part. At the batch's loss scale the part alone
         # would overflow, and the scale would never learn of it.
@@ -94,38 +104,27 @@ def take_step(
                 " batch size is fixed, as a stateful RNN's is, leave out `ascent_fraction`."
             ) from error
         # A loss that is not finite is the fault of the radius or the batch, and not of the scale.
-        fits = ~jnp.isfinite(loss) | jnp.stack([jnp.isfinite(g).all() for g in grads]).all()
+        overflowed = jnp.isfinite(loss) & ~jnp.stack([jnp.isfinite(g).all() for g in grads]).all()
+        outputs = Outputs(loss, (aux, overflowed))
         # The method's state must not depend on the scale of the moment.
-        return named(names, scale(1 / (weight * loss_scale), grads)), Outputs(loss, (aux, fits))
+        return named(names, scale(1 / (weight * loss_scale), grads)), outputs
 
     params = named(names, trainable)
     structure = jax.tree.structure(jax.eval_shape(method.init, params))
     method_state = jax.tree.unflatten(structure, leaves)
-    plan = plan_step(
-        method,
-        Loss(gradient),
-        params,
-        method_state,
-        (batch,),
-        {},
-        ascent_fraction=ascent_fraction,
-        aux_is_from_w=False,
-    )
-    u, new_state = method.update(plan.grads, method_state, params, **plan.keywords)
-    loss, ((y_pred, non_trainable, metrics_state), fits), _ = plan.outputs()
-    has_dynamic_scale = isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer)
-    if has_dynamic_scale and auto_settings(method.update.description.rho):
-        # A steered radius would take an overflow for its own fault, and hide it from the scale.
-        u, record = flag_unless(fits, u), new_state.ascent_state
-        steering = keep_if(fits, record.steering, method_state.ascent_state.steering)
-        new_state = new_state._replace(ascent_state=record._replace(steering=steering))
-    method_state = new_state
+    scaled, cuts = _ScaledLoss(gradient), Cuts(ascent_fraction)
+    grads, gradients, _ = plan_step(method, scaled, params, method_state, (batch,), {}, cuts)
+    gradients = dataclasses.replace(gradients, aux_is_from_w=False)
+    if gradients.cheap and isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer):
+        gradients = dataclasses.replace(gradients, overflowed=lambda outputs: outputs.aux[1])
+    u, method_state = method.update(grads, method_state, params, grad_fn=gradients)
+    loss, ((y_pred, non_trainable, metrics_state), _), _ = gradients.reply.aux
 
     trainable, optimizer_state = model.optimizer.stateless_apply(
         optimizer_state, cast_like(scale(loss_scale, list(u.values())), trainable), trainable
     )
     logs, metrics_state = _log(model, metrics_state, loss, batch, y_pred)
-    if isinstance(method_state.ascent_state, MonitorState):
+    if states_of_kind(method_state, MonitorState):
         logs |= {"sam_optax": metrics(method_state)}
     state = trainable, list(non_trainable), optimizer_state, metrics_state
     return logs, state, jax.tree.leaves(method_state)

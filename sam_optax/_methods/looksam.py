@@ -1,40 +1,16 @@
 """LookSAM: the second gradient every k-th step, and its orthogonal part reused in between."""
 
-from typing import Any, NamedTuple, Unpack
+from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from sam_optax import frame
+from sam_optax._state import LookSAMState
 
 # The rule for `alpha=None`, chosen by experiment.
 _SHARE, _CAP, _FRESH_STEPS = 0.75, 0.5, 6
-
-
-class LookSAMState(NamedTuple):
-    """The state of `looksam` and `look_layer_sam`.
-
-    Attributes:
-        step: How many updates have been made.
-        radius: The `rho` of the last second gradient; 0 before the first.
-        num_second_grads: How many updates took a second gradient.
-        ascent_state: The ascent's own state, which advances on those updates only.
-        g_v: The part of `g_s` orthogonal to `g` at the last good refresh; `None` on leaves that
-            are empty or not floating-point.
-        g_v_norm: Its norm, or 0 if it is mere round-off and so is not reused.
-        angle: The angle between `g` and `g_s` at that refresh, in radians.
-        age: How many updates have been made since that refresh.
-    """
-
-    step: jax.Array
-    radius: jax.Array
-    num_second_grads: jax.Array
-    ascent_state: optax.OptState
-    g_v: frame.Tree
-    g_v_norm: jax.Array
-    angle: jax.Array
-    age: jax.Array
 
 
 @frame.takes_options

@@ -1,34 +1,12 @@
 """Momentum-SAM: sharpness-aware training with one gradient a step."""
 
-from typing import NamedTuple, Unpack
+from typing import Unpack
 
-import jax
 import jax.numpy as jnp
 import optax
 
 from sam_optax import frame
-
-
-class MomentumSAMState(NamedTuple):
-    """The state of `momentum_sam`.
-
-    Attributes:
-        step: How many updates have been made.
-        radius: How far the loop's parameters sit from `w`, once there is any momentum.
-        momentum_grad: `m`, in float32 at least; `None` on leaves that are not perturbed.
-        momentum_norm: `‖m‖`.
-        inner_state: The wrapped optimiser's state.
-    """
-
-    step: jax.Array
-    radius: jax.Array
-    momentum_grad: frame.Tree
-    momentum_norm: jax.Array
-    inner_state: optax.OptState
-
-    def way_back(self) -> frame.Tree:
-        """`ρ·m/‖m‖`, which leads from the loop's parameters to `w`."""
-        return frame.scale(self.radius, frame.divide(self.momentum_grad, self.momentum_norm))
+from sam_optax._state import MomentumSAMState
 
 
 @frame.takes_options

@@ -13,9 +13,7 @@ import numpy as np
 import optax
 
 from sam_optax._numerics import Tree
-from sam_optax._numerics.arithmetic import add_scaled
 from sam_optax._numerics.dtypes import is_float
-from sam_optax._numerics.rounding import round_without_bias
 
 
 def is_none(x: Any) -> bool:
@@ -74,24 +72,6 @@ def flags_of(part: Tree, view: Tree) -> np.ndarray:
     return np.array([path in paths for path, _ in jax.tree.leaves_with_path(view)], bool)
 
 
-def displace(params: Tree, epsilon: Tree) -> Tree:
-    """`w + ε̂` in each leaf's dtype, to take a gradient at."""
-    return moved_to(add_scaled(select(params, epsilon), 1, epsilon), params)
-
-
-def moved_to(point: Tree, params: Tree) -> Tree:
-    """`merge`, but leaves of under 32 bits reach the wider view `point` on average.
-
-    Rounding to the nearest would lose most of `ε̂`, whose entries are smaller than their gaps.
-    """
-
-    def rounded(x: Any, w: Any) -> Any:
-        is_coarse = x is not None and is_float(w) and jnp.result_type(w).itemsize < 4
-        return round_without_bias(x.astype(jnp.float32), w.dtype) if is_coarse else x
-
-    return merge(jax.tree.map(rounded, point, params, is_leaf=is_none), params)
-
-
 def zero_gradient(params: Tree) -> Tree:
     """Zeros of the shapes and dtypes that `jax.grad(..., allow_int=True)` gives."""
 
@@ -101,3 +81,22 @@ def zero_gradient(params: Tree) -> Tree:
         return np.zeros(w.shape, jax.dtypes.float0) if hasattr(w, "dtype") else None
 
     return jax.tree.map(zeros, params)
+
+
+def with_values(view: Tree, tree: Tree) -> Tree:
+    """`tree` with the leaves that `view` has, whatever their dtypes."""
+    return jax.tree.map(lambda new, old: old if new is None else new, view, tree, is_leaf=is_none)
+
+
+def zeros_like(tree: Tree) -> Tree:
+    """With `None` for each leaf that holds no numbers, such as a key or a function."""
+    return jax.tree.map(lambda x: jnp.zeros_like(x) if is_numeric(x) else None, tree)
+
+
+def is_numeric(x: Any) -> bool:
+    is_array = hasattr(x, "dtype") and not jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+    return is_array or isinstance(x, int | float | complex)
+
+
+def without_variables(tree: Tree) -> Tree:
+    return jax.tree.map(lambda x: x[...], tree, is_leaf=is_variable)

@@ -9,26 +9,26 @@ import jax
 import numpy as np
 import optax
 
-from sam_optax._ascents.masked import perturbed_leaves
 from sam_optax._guards.categories import SetupError
-from sam_optax._guards.inspection import inspect
-from sam_optax._guards.interception import Description, replacing_methods
-from sam_optax._guards.jaxprs import OUTPUT, reached
-from sam_optax._guards.known_states import method_states
+from sam_optax._guards.inspection import check_gradient_function, follow
 from sam_optax._guards.shapes import check_arrays_only
 from sam_optax._numerics import Tree
 from sam_optax._numerics.arithmetic import add_scaled
 from sam_optax._numerics.mesh_axes import Axes, AxisName, batch_mean
 from sam_optax._numerics.norms import norm
-from sam_optax._params.views import floats, merge, trained_weights
+from sam_optax._params.views import floats, is_numeric, merge, trained_weights, zeros_like
 from sam_optax._setup.cutting import check_cutting
+from sam_optax._state import is_offset, method_states
 from sam_optax._training.chain import ORDER
-from sam_optax._training.evaluation import loss_and_aux
-from sam_optax._training.step import loss_of, step
+from sam_optax._training.keywords import is_used
+from sam_optax._training.loss import loss_and_aux, loss_of
+from sam_optax._training.step import step
 from sam_optax._training.subbatch import share_of_batch
 from sam_optax.frame._auto_radius import auto_settings
-from sam_optax.frame._frozen import Frozen, is_numeric
+from sam_optax.frame._door import Frozen, Method
+from sam_optax.frame._gradients import Reply
 from sam_optax.frame._offset_method import eval_params
+from sam_optax.frame._perturbation import perturbed_leaves
 
 _STEPS, _MOST_STEPS = 3, 256
 
@@ -129,13 +129,14 @@ def check_setup(
     if not sizes:
         raise SetupError("`params` has no floating-point array. Pass the model's parameters.")
     check_arrays_only(params)
-    method, start = _method_and_state(tx, params)
+    start = tx.init(params)
+    method = _method_in(tx, start, params)
     own_axes = tuple(jax.tree.leaves(method.axis_name))
     compiled = functools.partial(_as_one_shard, (*own_axes, *jax.tree.leaves(axis_name)))
     has_aux, passes = extra_args.get("has_aux", False), []
     keywords: dict[str, Any] = {
         "axis_name": own_axes or None,
-        "refresh": None if method.optimizer else True,
+        "refresh": None if method.wraps_optimizer else True,
     }
 
     @compiled
@@ -165,35 +166,42 @@ def check_setup(
                     " and its gradient are finite at `params`, then lower `rho` or the step size."
                 )
             if first is None or not norm(first, ()):
-                new = floats(eval_params(state, merge(view, params))) if method.optimizer else view
+                new = (
+                    floats(eval_params(state, merge(view, params)))
+                    if method.wraps_optimizer
+                    else view
+                )
                 first = add_scaled(trained_weights(new), -1, floats(w))
             if taken >= _STEPS and method_states(state)[0].step:  # It may wait for an accumulation.
                 break
         jax.effects_barrier()
         return first, state, sum(passes) / taken
 
-    loss = loss_of(loss_fn, params, has_aux, None)
+    loss = loss_of(loss_fn, has_aux)
     perturbed = perturbed_leaves(method.mask, Frozen(method.frozen, w).trained)
+    if is_offset(own := method_states(start)[0]):
+        perturbed = own.way_back()
     try:
         # Only here does a loss that closes over the parameters hold the arrays that it is given.
         compiled(
-            lambda: inspect(lambda p: loss.gradient(p, args, None)[0], "loss_fn", w, perturbed)
+            lambda: check_gradient_function(
+                lambda p: loss.gradient(p, args), "loss_fn", w, perturbed
+            )
         )()
         program = take_step.trace(floats(params), start, 1.0).jaxpr.jaxpr
     except NameError as error:
         error.add_note("If `loss_fn` averages over devices, pass `check_setup` that `axis_name=`.")
         raise
-    weights = program.replace(outvars=program.outvars[: len(jax.tree.leaves(floats(params)))])
-    if OUTPUT not in reached(weights, program.invars[-1:]):
+    if not any(follow(program, program.invars[-1:])[1][: len(jax.tree.leaves(floats(params)))]):
         raise SetupError(
             "No leaf is ever updated. `optax.freeze` and `optax.selective_transform` take a"
             " function for True, so give them a tree of bools: `freeze_mask=frozen(params)`."
         )
     move, state, cost = run(1.0)
     # Decay and noise cancel between the moves on the loss and on its negative.
-    g = compiled(lambda w: loss.gradient(w, args, None)[0])(w)
+    g = compiled(lambda w: loss.gradient(w, args)[0])(w)
     if optax.tree.vdot(g, add_scaled(move, -1, run(-1.0)[0])).real > 0:
-        place = "inside" if method.optimizer else "after"
+        place = "inside" if method.wraps_optimizer else "after"
         raise SetupError(
             f"Updates go up the gradient: there is no optimiser {place} `{method.name}`, or there"
             " are two. Give every leaf one, such as `optax.adamw(1e-3)`."
@@ -205,7 +213,7 @@ def check_setup(
     if is_numeric(method.rho) and method.rho == 0 and not _has_injected_schedule(state):
         raise SetupError("`rho` is 0, so nothing is perturbed. Start at `rho=0.05`.")
 
-    (own,) = method_states(state)
+    own = method_states(state)[0]
     return SetupReport(
         method=method.name,
         radius=float(own.radius),
@@ -221,18 +229,13 @@ def check_setup(
     )
 
 
-def _method_and_state(tx: Any, params: Tree) -> tuple[Description, optax.OptState]:
-    methods: list[Description] = []
-
-    def noted(method: Description) -> optax.GradientTransformationExtraArgs:
-        methods.append(method)
-        return method.tx
-
-    with replacing_methods(noted), jax.disable_jit():  # A cached `init` would not meet the method.
-        state = tx.init(params)
-    if not methods:
+def _method_in(tx: Any, state: optax.OptState, params: Tree) -> Method:
+    if not method_states(state):
         raise SetupError(f"There is no SAM method in the chain. Put one first: {ORDER}.")
-    return methods[0], state
+    reply = Reply()
+    is_used([], tx, zeros_like(trained_weights(params)), state, params, {"value": 0.0}, reply)
+    # Only `momentum_sam` can work inside a wrapper that passes no keywords on. It cannot reply.
+    return reply.method or Method(tx.update, None, wraps_optimizer=True, name="momentum_sam")
 
 
 def _as_one_shard(axes: Axes, function: Callable) -> Any:

@@ -12,8 +12,8 @@ from sam_optax._numerics import Tree
 from sam_optax._numerics.arithmetic import add_scaled
 from sam_optax._numerics.dtypes import is_float
 from sam_optax._numerics.norms import norm
-from sam_optax._training.batch import find_batch
-from sam_optax._training.evaluation import Loss
+from sam_optax._training.cuts import find_batch
+from sam_optax._training.loss import Loss
 from sam_optax._training.microbatches import Weight, accumulated, with_new_keys
 from sam_optax._training.subbatch import count_examples
 
@@ -32,12 +32,12 @@ def check_cutting(
     def whole(w: Tree, rows: jax.Array, draw: int) -> tuple[Tree, jax.Array, list]:
         given = find_batch(loss, w, args)
         given = given.with_batch(jax.tree.map(lambda x: _reordered(x, rows), given.batch))
-        g, outputs = loss.gradient(w, with_new_keys(given, draw).all, None)
+        g, outputs = loss.gradient(w, with_new_keys(given, draw).all)
         return g, outputs.loss, [*filter(is_float, jax.tree.leaves(outputs.aux))]
 
     @compiled
     def in_parts(w: Tree) -> tuple[Tree, jax.Array, list]:
-        g, outputs = accumulated(loss, w, find_batch(loss, w, args), parts, weight, ())(w)
+        g, outputs = accumulated(loss, w, find_batch(loss, w, args), parts, weight)(w)
         return g, outputs.loss, [*filter(is_float, jax.tree.leaves(outputs.aux))]
 
     def distance(other: Tree) -> float:

@@ -1,6 +1,7 @@
-"""Passing keywords to optimisers, which ignore in silence those that they do not know."""
+"""Passing keywords down a chain, whose links ignore in silence those that they do not know."""
 
 import difflib
+import functools
 import inspect
 from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
@@ -8,17 +9,24 @@ from typing import Any, NoReturn
 import jax
 import optax
 
-from sam_optax._guards.interception import Description, replacing_methods
 from sam_optax._numerics import Tree
+from sam_optax._state import states_of_kind
+from sam_optax._training.cuts import Cuts
+from sam_optax.frame._gradients import Gradients, Reply
 
-_OF_STEP = [
-    "has_aux",
-    "ascent_fraction",
-    "microbatches",
-    "microbatch_weight",
-    "axis_name",
-    "refresh",
-]
+_LINE_SEARCHES = optax.ScaleByBacktrackingLinesearchState, optax.ScaleByZoomLinesearchState
+
+
+def update_with(
+    gradients: Gradients, tx: Any, grads: Tree, state: optax.OptState, params: Tree, keywords: dict
+) -> tuple[Tree, optax.OptState]:
+    """`tx.update`, with `gradients` as its `grad_fn`."""
+    keywords = keywords | {"grad_fn": gradients}
+    if "value_fn" in keywords and states_of_kind(state, _LINE_SEARCHES):
+        # A line search refuses every keyword that its `value_fn` does not name.
+        own = functools.partial(keywords["value_fn"], **take_named(keywords["value_fn"], keywords))
+        keywords["value_fn"] = lambda point, grad_fn=None: own(point)
+    return tx.update(grads, state, params, **accepted(tx, keywords))
 
 
 def accepted(tx: Any, keywords: dict[str, Any]) -> dict[str, Any]:
@@ -38,28 +46,29 @@ class _Useless:
 
 
 def is_used(
-    names: Iterable[str], tx: Any, grads: Tree, state: optax.OptState, params: Tree, keywords: dict
+    names: Iterable[str],
+    tx: Any,
+    grads: Tree,
+    state: optax.OptState,
+    params: Tree,
+    keywords: dict[str, Any],
+    reply: Reply | None = None,
 ) -> bool:
-    """Whether the optimiser needs any of these keywords. The method is left out."""
-
-    def idle(method: Description) -> optax.GradientTransformationExtraArgs:
-        if method.optimizer:
-            return method.tx
-        return method.tx._replace(update=lambda grads, state, *_, **__: (grads, state))
-
-    given = accepted(tx, keywords | dict.fromkeys(names, _Useless()))
+    """Whether the optimiser needs any of these keywords, by a trace in which the method is idle."""
+    idle = Gradients(lambda _: (grads, None), is_rehearsal=True, reply=reply or Reply())
+    given = keywords | dict.fromkeys(names, _Useless())
     try:
-        with replacing_methods(idle):
-            jax.eval_shape(lambda: tx.update(grads, state, params, **given))
+        jax.eval_shape(lambda: update_with(idle, tx, grads, state, params, given))
     except Exception:  # If the fault lies elsewhere, the real update raises it again.
         return True
     return False
 
 
 def refuse_unused(name: str) -> NoReturn:
-    meant = "".join(
-        f" Did you mean `{x}`?" for x in difflib.get_close_matches(name, _OF_STEP, 1, 0.8)
+    near = difflib.get_close_matches(
+        name, ["has_aux", "axis_name", "refresh", *Cuts._fields], 1, 0.8
     )
+    meant = "".join(f" Did you mean `{x}`?" for x in near)
     raise TypeError(
         f"Neither the step nor the optimiser uses `{name}`.{meant} A method's options, such as"
         " `rho` and `frozen`, are given when it is made. The loss gets its arguments by position,"

@@ -4,23 +4,42 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sam_optax._guards.named_axes import bound_axes
 from sam_optax._numerics import Tree
 from sam_optax._numerics.arithmetic import add_scaled, keep_if, nonzero
 from sam_optax._numerics.dtypes import cast_like, is_float, widen
 from sam_optax._numerics.jax_versions import varying_axes
 from sam_optax._numerics.mesh_axes import Axes, as_local, as_varying, batch_mean
 from sam_optax._params.views import floats, is_variable
-from sam_optax._training.batch import Arguments
-from sam_optax._training.evaluation import Loss, Outputs
+from sam_optax._training.loss import Loss, Outputs
 from sam_optax._training.subbatch import count_examples, explicit_shards, is_key
 
 Weight = Callable[..., Any]
+
+
+class Arguments(NamedTuple):
+    """The loss's arguments after the parameters. Those at `places` are the batch."""
+
+    all: tuple
+    places: tuple[int, ...] = (0,)
+
+    @property
+    def batch(self) -> tuple:
+        return tuple(self.all[i] for i in self.places)
+
+    @property
+    def others(self) -> tuple:
+        return tuple(x for i, x in enumerate(self.all) if i not in self.places)
+
+    def with_batch(self, batch: tuple) -> "Arguments":
+        new = dict(zip(self.places, batch, strict=True))
+        return self._replace(all=tuple(new.get(i, x) for i, x in enumerate(self.all)))
 
 
 def accumulated(
@@ -29,7 +48,6 @@ def accumulated(
     args: Arguments,
     microbatches: int | None,
     weight: Weight | None,
-    batch_axes: Axes,
     model_state: tuple = (),
 ) -> Callable[[Tree], tuple[Tree, Outputs]]:
     """From parameters like `w` to the gradient of the parts' weighted mean loss.
@@ -37,10 +55,10 @@ def accumulated(
     `model_state` has trees that the loss may close over, and whose next values may be in its aux.
     """
     if microbatches is None and weight is None:
-        return lambda params: loss.gradient(params, args.all, None)
-    count = microbatches or 1
+        return lambda params: loss.gradient(params, args.all)
+    count, batch_axes = microbatches or 1, bound_axes(loss.axis_name)
     size = _size_of_part(args.batch, count)
-    shares = _shares(args.batch, count, weight, batch_axes)
+    weighted = None if weight is None else _shares(args.batch, count, weight, batch_axes)
 
     def on_part(params: Tree, index: Any, changes: Any) -> tuple[Tree, Outputs]:
         part = args.with_batch(_part(args.batch, count, index))
@@ -59,6 +77,8 @@ def accumulated(
         )
 
     def gradient(params: Tree) -> tuple[Tree, Outputs]:
+        shares = jnp.full(count, 1 / count, float) if weighted is None else weighted
+
         def add_part(carry: Any, index: jax.Array) -> Any:
             (total, changes), share = carry, shares[index]
             grads, new = on_part(params, index, changes)
@@ -138,11 +158,8 @@ def _part(batch: Tree, count: int, index: Any) -> Tree:
     return jax.tree.map(take, batch)
 
 
-def _shares(batch: tuple, count: int, weight: Weight | None, batch_axes: Axes) -> jax.Array:
+def _shares(batch: tuple, count: int, weight: Weight, batch_axes: Axes) -> jax.Array:
     """Each part's factor. Their sum is 1, or under `axis_name` it is 1 in the mean over shards."""
-    dtype = jnp.result_type(float)
-    if weight is None:
-        return jnp.full(count, 1 / count, dtype)
     try:
         inspect.signature(weight).bind(*batch)
     except TypeError:
@@ -156,7 +173,7 @@ def _shares(batch: tuple, count: int, weight: Weight | None, batch_axes: Axes) -
             "`microbatch_weight` must give one number for a part of the batch, as"
             ' `lambda part: part["mask"].sum()` does.'
         )
-    weights = weights.astype(dtype)
+    weights = weights.astype(float)
     return weights / nonzero(batch_mean(weights.sum(), batch_axes))
 
 

@@ -7,19 +7,19 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from sam_optax._ascents.masked import MaskedAscent, perturbed_leaves
 from sam_optax._guards.arguments import Scalar, check_function, check_number, check_transformation
-from sam_optax._guards.inspection import inspect
+from sam_optax._guards.inspection import check_gradient_function
 from sam_optax._guards.named_axes import bound_axes, check_local, resolve_param_axes
 from sam_optax._numerics import Tree
-from sam_optax._numerics.arithmetic import conjugate, divide, flag_unless, keep_if, scale
+from sam_optax._numerics.arithmetic import conjugate, divide, flag_unless, keep_if
 from sam_optax._numerics.dtypes import cast_like, scalar_dtype, widen
 from sam_optax._numerics.mesh_axes import AxisName, as_local, batch_mean, varying_anywhere
 from sam_optax._numerics.tracing import choose, is_staging
 from sam_optax._params.masks import Mask
-from sam_optax._params.views import displace, floats, merge
+from sam_optax._params.views import floats, merge
 from sam_optax._training.subbatch import arguments_for_ascent
-from sam_optax.frame._frozen import Frozen
+from sam_optax.frame._door import Frozen
+from sam_optax.frame._perturbation import MaskedAscent, perturb, perturbed_leaves
 
 # From the parameters, and whatever else is differentiated but not perturbed, to `(loss, aux)`.
 Evaluate = Callable[[Tree, Tree], tuple[jax.Array, Any]]
@@ -98,7 +98,7 @@ class Passes(NamedTuple):
 
             g = divide(conjugate(g), mean)
             found = masked.climb(g, ascent_state, merge(w, local), split_axes, radius, slope)
-            return displace(w, scale(radius, found.direction)), jnp.isfinite(found.size)
+            return perturb(w, radius, found, evaluate is part), jnp.isfinite(found.size)
 
         def ascend(w: Tree) -> tuple[Tree, tuple]:
             evaluate = part or whole
@@ -106,12 +106,13 @@ class Passes(NamedTuple):
             weight = jnp.ones_like(loss)
             weight = weight if ascent_weight is None else cast_like(weight * ascent_weight, loss)
             top, ok = climb(evaluate, w, back(weight)[0], weight)
-            # A sub-batch may have no targets, say, while the batch is sound.
-            return keep_if(ok, top, w) if part else top, (ok, loss, aux)
+            return top, (ok, loss, aux)
 
         if is_staging():
             perturbed = perturbed_leaves(self.mask, local)
-            inspect(lambda p: whole(fixed.put_back(p), rest)[0], "fun", local, perturbed)
+            check_gradient_function(
+                lambda p: whole(fixed.put_back(p), rest), "fun", local, perturbed
+            )
 
         if self.second_order:
             top, back_to_w, (ok, *at_w) = jax.vjp(ascend, w, has_aux=True)

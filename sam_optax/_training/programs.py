@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
-from sam_optax._guards.jaxprs import equations
+from sam_optax._guards.inspection import equations
 from sam_optax._numerics import Tree
 from sam_optax._numerics.tracing import is_traced
-from sam_optax._params.views import is_none
+from sam_optax._params.views import with_values
 
 
 def as_program(function: Callable[[Tree], Tree], argument: Tree) -> jax.tree_util.Partial:
@@ -34,13 +34,8 @@ def as_program(function: Callable[[Tree], Tree], argument: Tree) -> jax.tree_uti
 def uses_float16(program: Callable[[Tree], Tree], argument: Tree) -> bool:
     """Whether any value in it has that narrow range, for which trainers scale the loss."""
     jaxpr = jax.make_jaxpr(program)(argument).jaxpr
-    values = (x.aval for equation, _ in equations(jaxpr) for x in equation.outvars)
+    values = (x.aval for equation in equations(jaxpr) for x in equation.outvars)
     return any(getattr(x, "dtype", None) == jnp.float16 for x in values)
-
-
-def with_values(view: Tree, tree: Tree) -> Tree:
-    """`tree` with the leaves that `view` has, whatever their dtypes."""
-    return jax.tree.map(lambda new, old: old if new is None else new, view, tree, is_leaf=is_none)
 
 
 @jax.tree_util.register_static

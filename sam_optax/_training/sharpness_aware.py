@@ -19,16 +19,11 @@ from sam_optax._numerics.dtypes import is_float, widen
 from sam_optax._numerics.mesh_axes import AxisName, as_local
 from sam_optax._numerics.tracing import is_traced
 from sam_optax._params.masks import Mask
-from sam_optax._training.evaluation import loss_and_aux
+from sam_optax._params.views import with_values
+from sam_optax._training.loss import loss_and_aux
 from sam_optax._training.nnx_objects import apply_changes, arrays_of, call_on_copies
 from sam_optax._training.passes import Evaluate, Passes, check_options, on_part
-from sam_optax._training.programs import (
-    as_program,
-    hide_constants,
-    show_constants,
-    uses_float16,
-    with_values,
-)
+from sam_optax._training.programs import as_program, hide_constants, show_constants, uses_float16
 from sam_optax._training.subbatch import arguments_for_ascent
 from sam_optax.frame._auto_radius import auto_settings
 

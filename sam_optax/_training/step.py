@@ -9,9 +9,10 @@ from sam_optax._guards.shapes import check_arrays_only
 from sam_optax._numerics import Tree
 from sam_optax._numerics.mesh_axes import AxisName
 from sam_optax._params.views import floats, merge, select
-from sam_optax._training.chain import watched
-from sam_optax._training.evaluation import Loss, Outputs, differentiated, loss_and_aux
+from sam_optax._training.chain import checked_update
+from sam_optax._training.cuts import Cuts
 from sam_optax._training.keywords import check_keywords
+from sam_optax._training.loss import loss_of
 from sam_optax._training.plan import plan_step
 from sam_optax._training.subbatch import Fraction
 
@@ -85,31 +86,12 @@ def step(
     if not hasattr(tx, "update") or not hasattr(tx, "init"):
         raise TypeError(f"Call `{_USAGE}`, but `tx` is a {type(tx).__name__}.")
     check_keywords(loss_fn, args, extra_args, _USAGE)
-    plan = plan_step(
-        tx,
-        loss_of(loss_fn, params, has_aux, axis_name),
-        params,
-        state,
-        args,
-        extra_args,
-        ascent_fraction=ascent_fraction,
-        ascent_args=ascent_args,
-        microbatches=microbatches,
-        microbatch_weight=microbatch_weight,
-        axis_name=axis_name,
-    )
-    update = watched(tx, plan.grads, plan.for_method).update
-    updates, state = update(plan.grads, state, params, **plan.keywords)
+    check_arrays_only(params)
+    loss = loss_of(loss_fn, has_aux, axis_name)
+    cuts = Cuts(ascent_fraction, ascent_args, microbatches, microbatch_weight)
+    grads, gradients, keywords = plan_step(tx, loss, params, state, args, extra_args, cuts)
+    updates, state = checked_update(tx, grads, gradients, grads, state, params, **keywords)
     view = floats(params)
     params = merge(optax.apply_updates(view, select(updates, view)), params)
-    loss, aux, _ = plan.outputs()
-    return params, state, (loss, aux) if has_aux else loss
-
-
-def loss_of(loss_fn: Callable[..., Any], params: Tree, has_aux: bool, axis_name: AxisName) -> Loss:
-    check_arrays_only(params)
-
-    def evaluate(params: Tree, args: tuple, _: None) -> Outputs:
-        return Outputs(*loss_and_aux(loss_fn(params, *args), has_aux, "loss_fn"))
-
-    return differentiated(evaluate, axis_name)
+    value, aux, _ = gradients.reply.aux
+    return params, state, (value, aux) if has_aux else value

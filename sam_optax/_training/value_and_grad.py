@@ -14,10 +14,10 @@ from sam_optax._numerics.arithmetic import conjugate
 from sam_optax._numerics.mesh_axes import AxisName, batch_mean
 from sam_optax._params.masks import Mask
 from sam_optax._params.views import merge, zero_gradient
-from sam_optax._training.evaluation import loss_and_aux
+from sam_optax._training.loss import loss_and_aux
 from sam_optax._training.passes import Evaluate, Passes, check_options, on_part
 from sam_optax.frame._auto_radius import refuse_auto
-from sam_optax.frame._frozen import Frozen
+from sam_optax.frame._door import Frozen
 
 
 def value_and_grad(

@@ -9,9 +9,9 @@ import numpy as np
 
 from sam_optax._numerics.dtypes import is_float, widen
 from sam_optax._params.masks import Mask, flags_of_mask
+from sam_optax._params.views import is_numeric
 from sam_optax.analysis._checks import check_concrete
 from sam_optax.analysis._vectors import Vector, split_of
-from sam_optax.frame._frozen import is_numeric
 
 
 def _zero_step(leaf: Any) -> Any:

@@ -28,11 +28,11 @@ from sam_optax._numerics import Tree
 from sam_optax._numerics.arithmetic import add_scaled, divide, scale
 from sam_optax._numerics.dtypes import scalar_dtype
 from sam_optax._params.masks import Mask
+from sam_optax._state import MethodState, SAMState
 from sam_optax.frame._auto_radius import Radius
 from sam_optax.frame._method import method
 from sam_optax.frame._offset_method import offset_method
 from sam_optax.frame._options import BasicOptions, Options, takes_options
-from sam_optax.frame._state import MethodState, SAMState
 from sam_optax.frame._step import Step
 
 __all__ = [

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from sam_optax._guards.arguments import ScalarOrSchedule, check_integer, check_number
 from sam_optax._numerics.arithmetic import divide, keep_if
+from sam_optax._state import SteeringState
 
 _FIRST_DISTANCE, _LEAST_DISTANCE = 1e-4, 1e-6  # As shares of ‖w‖.
 WIDEST_ANGLE = 1.2
@@ -66,24 +67,6 @@ def refuse_auto(rho: Any, who: str, why: str) -> None:
             f'{who} cannot take `rho="auto"` or `"held_out"`, since {why}. Give it a number, or use'
             " `optax.chain(sam_optax.sam(rho), optimizer)`."
         )
-
-
-class SteeringState(NamedTuple):
-    """What `rho="auto"` remembers, in the field `steering` of a `MonitorState`.
-
-    Attributes:
-        next_radius: The radius of the next perturbation, but for the warm-up; 0 at first.
-        max_length: The limit on `‖ε̂‖` until the next measurement.
-        first_norm: Not used. Saved states have it.
-        last_probe: The step of the last measurement.
-        has_range: Whether a radius has proved too large, after which it rises only slowly.
-    """
-
-    next_radius: jax.Array
-    max_length: jax.Array
-    first_norm: jax.Array
-    last_probe: jax.Array
-    has_range: jax.Array
 
 
 class Readings(NamedTuple):

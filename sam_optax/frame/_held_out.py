@@ -1,6 +1,6 @@
 """`rho="held_out"`: the angle to steer to, from the losses that the loop reports."""
 
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -8,29 +8,13 @@ import numpy as np
 import optax
 
 from sam_optax._guards.arguments import Scalar
-from sam_optax._guards.known_states import states_of_kind
 from sam_optax._numerics.arithmetic import divide, keep_if
 from sam_optax._numerics.tracing import is_traced
-from sam_optax._params.views import is_variable
-from sam_optax.frame._auto_radius import WIDEST_ANGLE, SteeringState
+from sam_optax._params.views import is_variable, without_variables
+from sam_optax._state import HeldOutState, method_states, states_of_kind
+from sam_optax.frame._auto_radius import WIDEST_ANGLE
 
 State = TypeVar("State")
-
-
-class HeldOutState(NamedTuple):
-    """What `rho="held_out"` remembers, in the field `steering` of a `MonitorState`."""
-
-    radius_state: SteeringState
-    target_angle: jax.Array
-    reports: jax.Array
-    first_train: jax.Array
-    first_held_out: jax.Array
-
-
-def before_reports(steering: SteeringState, angle: float) -> HeldOutState:
-    dtype = steering.next_radius.dtype
-    zeros = (jnp.zeros((), dtype) for _ in range(2))
-    return HeldOutState(steering, jnp.asarray(angle, dtype), jnp.zeros((), jnp.int32), *zeros)
 
 
 def _shares(losses: tuple, first: tuple) -> tuple[jax.Array, jax.Array]:
@@ -92,7 +76,7 @@ def report_losses(state: State, train: Scalar, held_out: Scalar) -> State:
             )
     # Through the host, since the losses may be on other devices than the state.
     losses = [x if is_traced(x) else np.asarray(x) for x in (train, held_out)]
-    found = states_of_kind(state, HeldOutState)
+    found = states_of_kind(method_states(state), HeldOutState)
     for own in found:
         if is_variable(own.reports):  # NNX keeps each array in a variable.
             new = _after_report(without_variables(own), *losses)
@@ -106,7 +90,3 @@ def report_losses(state: State, train: Scalar, held_out: Scalar) -> State:
     return jax.tree.map(
         lambda x: _after_report(x, *losses) if is_own(x) else x, state, is_leaf=is_own
     )
-
-
-def without_variables(state: State) -> State:
-    return jax.tree.map(lambda x: x[...], state, is_leaf=is_variable)

@@ -1,5 +1,6 @@
-"""`method`: makes a transformation from a formula. Its `update` wraps the one in `_update.py`."""
+"""`method`: makes a transformation from a formula, and puts its options around `_update.py`."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, Unpack, cast
@@ -8,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from sam_optax._ascents.masked import GradFn, MaskedAscent, perturbed_leaves
 from sam_optax._guards.arguments import (
     ScalarOrSchedule,
     check_flag,
@@ -17,26 +17,27 @@ from sam_optax._guards.arguments import (
     check_schedulable,
     value_at,
 )
-from sam_optax._guards.inspection import share_of_work
-from sam_optax._guards.interception import Description, replaceable
-from sam_optax._guards.named_axes import check_local, find_axes
-from sam_optax._guards.shapes import check_state, check_whole_model, require_params
+from sam_optax._guards.inspection import check_gradient_function
+from sam_optax._guards.named_axes import NamedAxes, check_state_stays_shared
+from sam_optax._guards.shapes import check_state, check_whole_model
 from sam_optax._numerics import Tree
 from sam_optax._numerics.dtypes import scalar_dtype
-from sam_optax._numerics.mesh_axes import AxisName
-from sam_optax._numerics.tracing import is_staging, is_traced
-from sam_optax._params.views import floats, merge, trained_weights, zero_gradient
+from sam_optax._numerics.mesh_axes import Axes, as_copies_like
+from sam_optax._numerics.tracing import is_always, is_staging, is_traced
+from sam_optax._params.views import floats, merge, select, trained_weights, zero_gradient
+from sam_optax._state import MethodState, SAMState, first_record, make_state, with_record
 from sam_optax.frame._auto_radius import Radius, auto_settings, refuse_auto
-from sam_optax.frame._frozen import Frozen
-from sam_optax.frame._gradient_functions import StepGradient, read_functions, require_function
-from sam_optax.frame._inputs import inputs_of
-from sam_optax.frame._monitor import first_record, monitored
+from sam_optax.frame._door import Frozen, Method
+from sam_optax.frame._gradients import Gradients, apply_rule
+from sam_optax.frame._monitor import monitored
 from sam_optax.frame._options import Options, takes_options
-from sam_optax.frame._shards import agreed, local_gradients, typed_alike
-from sam_optax.frame._state import MethodState, SAMState, make_state
+from sam_optax.frame._perturbation import MaskedAscent, perturbed_leaves
 from sam_optax.frame._step import Step
 from sam_optax.frame._through import passing_through
-from sam_optax.frame._update import Combine, Formula, Reuse, one_update
+from sam_optax.frame._update import Branch, Formula, Inputs, Result, one_update
+
+Combine = Callable[[Tree, Tree, Tree, Step], tuple[Tree, Tree]]
+Reuse = Callable[[Tree, Tree, Step], tuple[Tree, Tree]]
 
 
 @takes_options
@@ -101,93 +102,99 @@ def method(
         check_function("through", through, "lambda params, step: params")
         why = "the angle that it steers by would measure the compression, and not the radius"
         refuse_auto(rho, "`cram`, or any method with `through`,", why)
-    auto, mask, axis_name = auto_settings(rho), options["mask"], options["axis_name"]
+    auto, mask = auto_settings(rho), options["mask"]
     fixed_rho = 0.0 if auto else cast(ScalarOrSchedule, rho)
     check_schedulable("rho", fixed_rho, 0.05)
     is_monitored, masked = bool(auto or options["monitor"]), MaskedAscent(ascent, mask)
-    formula = Formula(
-        fixed_rho, masked.climb, combine, reuse, period, start_step, needs_g, keeps_nan
-    )
-    tried: set[str] = set()
 
-    def first_state(params: Tree) -> Any:
-        w, ascent_state = floats(params), masked.init(params)
-        if is_monitored:
-            ascent_state = first_record(w, auto, bool(auto) and rho == "held_out", ascent_state)
-        return make_state(
+    def first_state(w: Tree) -> Any:
+        view = floats(w)
+        state = make_state(
             state_type or (SAMState if init is None else MethodState),
-            {} if init is None else init(w),
-            radius=jnp.zeros((), scalar_dtype(w)),
-            ascent_state=ascent_state,
+            {} if init is None else init(view),
+            radius=jnp.zeros((), scalar_dtype(view)),
+            ascent_state=masked.init(w),
             **{name: jnp.zeros((), jnp.int32) for name in ("step", "num_second_grads", "age")},
         )
+        if not is_monitored:
+            return state
+        target_angle = auto.angle if auto and rho == "held_out" else None
+        return with_record(state, first_record(state.radius.dtype, bool(auto), target_angle))
 
     def init_state(params: Tree) -> Any:
         check_whole_model(params)
         value_at("rho", fixed_rho, jnp.zeros((), jnp.int32), jnp.float32)  # Checks a schedule.
         return first_state(Frozen(options["frozen"], trained_weights(params)).trained)
 
-    def update(
-        updates: Tree,
-        state: Any,
-        params: Tree = None,
-        *,
-        grad_fn: GradFn | None = None,
-        value_fn: Callable | None = None,
-        ascent_grad_fn: GradFn | None = None,
-        refresh: Any = None,
-        param_axes: AxisName = None,
-        **extra_args: Any,
+    def run(
+        updates: Tree, state: Any, w: Tree, gradients: Gradients, axes: NamedAxes, _: dict
     ) -> tuple[Tree, Any]:
-        # What was given.
-        require_params(params, "A SAM method")
-        check_flag("refresh", refresh)
-        params = trained_weights(params)
-        frozen = None if options["frozen"] is None else Frozen(options["frozen"], params)
-        params = frozen.trained if frozen else params
-        check_state(state, jax.eval_shape(lambda: first_state(params)))
+        check_state(state, jax.eval_shape(lambda: first_state(w)))
         state = jax.tree.map(jnp.asarray, state)  # Checkpoints come back as NumPy arrays.
-        axes = find_axes(axis_name, extra_args.get("axis_name"), param_axes, params)
-        if refresh is not False or updates is None:
-            require_function(grad_fn, value_fn)
-        functions, aux_holder = read_functions(
-            grad_fn, value_fn, ascent_grad_fn, params, axes.batch, extra_args
-        )
-        of_step = grad_fn if isinstance(grad_fn, StepGradient) else None
-        if needs_g and of_step and of_step.only_to_save:
-            functions = functions._replace(cheap=None)
+        if needs_g and gradients.only_to_save:
+            gradients = dataclasses.replace(gradients, cheap=None)
+        has_started, is_due = _timing(state.step, start_step, period, gradients.refresh, axes.batch)
 
-        # The options. Each wraps the gradient functions, or the branches of the update.
-        wrappers: list[Any] = []
-        if through:
-            functions = passing_through(through, functions, params, axes.batch, tried)
-        if frozen:
-            functions = functions.between(frozen.put_back, frozen.gradient)
-            updates = None if updates is None else frozen.gradient(updates, "`grads`")
-        grads = updates if aux_holder is None else None
-        if axes.batch:
-            check_local(floats(grads), axes.batch, "`grads`")
-            functions = local_gradients(functions, axes.batch)
-            refresh = agreed(refresh, axes.batch)
-        if is_monitored:
-            cost = 1.0
-            if functions.cheap and refresh is not False:
-                known = of_step and of_step.ascent_share
-                cost = known or share_of_work(functions.cheap, functions.whole, params)
-            is_unit = ascent is None and mask is None
-            wrappers.append(functools.partial(monitored, auto, cost, is_unit))
-        if axes.are_typed:
-            wrappers.append(typed_alike)
-
-        # The update itself. Outside `jit`, its functions are inspected until the first that climbs.
+        # Outside `jit`, the functions are inspected until the first step that climbs.
         is_new = is_staging() or is_traced(state.num_second_grads) or not state.num_second_grads
-        perturbed = perturbed_leaves(mask, params) if is_new and refresh is not False else None
-        inputs = inputs_of(grads, params, functions, needs_g, axes, perturbed)
-        u, state, aux, _ = one_update(formula, inputs, state, refresh, wrappers)
-        if aux_holder is not None:
-            aux_holder.aux = aux
-        u = merge(u, zero_gradient(params) if updates is None else updates)  # Puts back the rest.
-        return frozen.with_zeros(u) if frozen else u, state
+        grads = updates if gradients.aux_to is None else None
+        if is_new and is_due is not False:
+            perturbed = perturbed_leaves(mask, w)
+            check_gradient_function(gradients.whole, gradients.name, w, perturbed, axes, grads)
+            if gradients.cheap and gradients.needs_checks:
+                check_gradient_function(gradients.cheap, "ascent_grad_fn", w, perturbed)
 
-    tx = optax.GradientTransformationExtraArgs(init_state, update)
-    return replaceable(Description(tx, rho, mask, options["frozen"], axis_name, period, start_step))
+        # `g` is taken here if every branch needs it, so that it is compiled once and outside them.
+        first = None if grads is None else (select(grads, floats(w)), None)
+        if not first and (needs_g or not gradients.cheap):
+            first = gradients.whole(w)
+        u_like = floats(w) if grads is None or not first else first[0]
+        ascent_axes = axes.batch + (axes.unaveraged if gradients.cheap else ())
+        inputs = Inputs(w, first, gradients, u_like, axes, ascent_axes)
+
+        # A rule may keep the NaN of `g_s`, but beside a cheap ascent `g_s` knows nothing of `g`.
+        shows_nan = keeps_nan and not (gradients.cheap and needs_g)
+        formula = Formula(
+            lambda state: value_at("rho", fixed_rho, state.step, state.radius.dtype),
+            masked.climb,
+            functools.partial(apply_rule, combine, "combine", shows_nan),
+            None if reuse is None else functools.partial(apply_rule, reuse, "reuse", keeps_nan),
+            needs_g,
+        )
+
+        wrappers: list[Callable[..., Result]] = []
+        if is_monitored:
+            wrappers.append(functools.partial(monitored, auto, ascent is None and mask is None))
+        if axes.are_typed:
+            wrappers.append(_typed_alike)
+
+        u, state, aux, _info = one_update(formula, inputs, state, has_started, is_due, wrappers)
+        if gradients.aux_to is not None:
+            gradients.aux_to.aux = aux
+        return merge(u, zero_gradient(w) if updates is None else updates), state
+
+    wrap = through and functools.partial(passing_through, through, set())
+    update = Method(
+        run, rho, mask, options["frozen"], options["axis_name"], wrap, period, start_step
+    )
+    return optax.GradientTransformationExtraArgs(init_state, update)
+
+
+def _timing(step: jax.Array, start: Any, period: Any, refresh: Any, batch_axes: Axes) -> tuple:
+    """Whether the method has started, and whether a second gradient is due: bools if known now."""
+    if refresh is None:
+        since_start = step - jnp.asarray(start, jnp.int32)
+        is_due = is_always(period, 1) or since_start % jnp.asarray(period, jnp.int32) == 0
+        return is_always(start, 0) or since_start >= 0, is_due
+    check_flag("refresh", refresh)
+    if batch_axes and is_traced(refresh):  # Shards in different branches would wait for ever.
+        refresh = jax.lax.pmax(refresh.astype(jnp.int32), batch_axes) > 0
+    return True, refresh
+
+
+def _typed_alike(branch: Branch, formula: Formula, inputs: Inputs, state: Any) -> Result:
+    """`branch`, with results in types on which all the branches agree under `shard_map`."""
+    result = branch(formula, inputs, state)
+    check_state_stays_shared(result.state, state, inputs.w)
+    u, new_state = as_copies_like((result.u, result.state), state, inputs.axes.params)
+    return result._replace(u=u, state=new_state)

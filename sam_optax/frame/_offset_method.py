@@ -7,35 +7,37 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from sam_optax._ascents.masked import perturbed_leaves
 from sam_optax._guards.arguments import (
     ScalarOrSchedule,
     check_schedulable,
     check_transformation,
-    check_update_keywords,
     value_at,
 )
 from sam_optax._guards.categories import SetupError
-from sam_optax._guards.interception import Description, replaceable
-from sam_optax._guards.known_states import method_states
-from sam_optax._guards.named_axes import check_local, find_axes
+from sam_optax._guards.named_axes import NamedAxes
 from sam_optax._guards.shapes import (
     check_state,
     check_whole_model,
     is_shaped_like,
-    require_params,
 )
 from sam_optax._numerics import Tree
 from sam_optax._numerics.arithmetic import add_scaled
 from sam_optax._numerics.dtypes import is_float, scalar_dtype, widen
-from sam_optax._numerics.mesh_axes import AxisName, wide_mean
+from sam_optax._numerics.mesh_axes import wide_mean
 from sam_optax._numerics.norms import norm
 from sam_optax._params.views import floats, is_none, merge, others, select
+from sam_optax._state import is_offset, make_state, memory_of, method_states, with_memory
 from sam_optax.frame._auto_radius import refuse_auto
-from sam_optax.frame._frozen import Frozen
+from sam_optax.frame._door import Frozen, Method
+from sam_optax.frame._gradients import Gradients
 from sam_optax.frame._options import BasicOptions, takes_options
-from sam_optax.frame._state import make_state, memory_of, with_memory
+from sam_optax.frame._perturbation import perturbed_leaves
 from sam_optax.frame._step import Step
+
+NO_ASCENT = (
+    "`momentum_sam` climbs along its momentum on every step, and has no ascent to cheapen or to"
+    " skip. Leave out `ascent_fraction`, `ascent_args`, `ascent_grad_fn` and `refresh`."
+)
 
 
 @takes_options
@@ -116,31 +118,21 @@ def offset_method(
             )
         return own_state(params)._replace(inner_state=inner_state)
 
-    def update(
-        updates: Tree,
-        state: Any,
-        params: Tree = None,
-        *,
-        param_axes: AxisName = None,
-        **extra_args: Any,
+    def run(
+        updates: Tree, state: Any, params: Tree, gradients: Gradients, axes: NamedAxes, extra: dict
     ) -> tuple[Tree, Any]:
-        require_params(params, "`momentum_sam`")
-        frozen = Frozen(options["frozen"], params)
-        params, updates = frozen.trained, frozen.gradient(updates, "`grads`")
-        check_update_keywords(extra_args)
-        if extra_args.get("ascent_grad_fn"):
-            raise TypeError("`momentum_sam` climbs along its momentum: leave out `ascent_grad_fn`.")
-        own = state._replace(inner_state=None) if hasattr(state, "way_back") else state
+        if gradients.cheap or (gradients.refresh is not None and not gradients.needs_checks):
+            raise TypeError(NO_ASCENT)
+        own = state._replace(inner_state=None) if is_offset(state) else state
         check_state(own, jax.eval_shape(lambda: own_state(params)))
-        axes = find_axes(options["axis_name"], extra_args.get("axis_name"), param_axes, params)
-        check_local(floats(updates), axes.batch, "`grads`")
         local_g, back = select(updates, floats(params)), state.way_back()
         g, rest = (wide_mean(part(local_g, back), axes.batch) for part in (select, others))
         is_finite = jnp.isfinite(norm([g, rest], axes.params))
         step = Step(state, axes.params, is_finite, (g, select(local_g, back)))
 
+        extra = {name: x for name, x in extra.items() if name != "param_axes"}
         change, inner_state = inner.update(
-            merge(g, merge(rest, updates)), state.inner_state, _add(params, back), **extra_args
+            merge(g, merge(rest, updates)), state.inner_state, _add(params, back), **extra
         )
 
         memory = step.if_finite(advance(g, memory_of(state), step), memory_of(state))
@@ -152,17 +144,14 @@ def offset_method(
             inner_state=inner_state,
         )
         move = add_scaled(back, -1, new_state.way_back())
-        change = _add(_as_precise_as(select(params, move), change), move)
-        return frozen.with_zeros(change), new_state
+        return _add(_as_precise_as(select(params, move), change), move), new_state
 
-    tx = optax.GradientTransformationExtraArgs(init_state, update)
-    return replaceable(
-        Description(tx, rho, mask, options["frozen"], options["axis_name"], optimizer=inner)
-    )
+    update = Method(run, rho, mask, options["frozen"], options["axis_name"], wraps_optimizer=True)
+    return optax.GradientTransformationExtraArgs(init_state, update)
 
 
 def _add(tree: Tree, view: Tree) -> Tree:
-    """Rounded to the nearest. These sums last, so the noise of `displace` would pile up in them."""
+    """Rounded to the nearest. These sums last, so the noise of `perturb` would pile up in them."""
     return merge(add_scaled(select(tree, view), 1, view), tree)
 
 
@@ -197,7 +186,7 @@ def eval_params(state: optax.OptState, params: Tree) -> Tree:
         >>> float(w + update), float(sam_optax.eval_params(state, w + update))
         (0.5, 1.0)
     """
-    found = [x for x in method_states(state) if hasattr(x, "way_back")]
+    found = [x for x in method_states(state) if is_offset(x)]
     if len(found) != 1:
         raise ValueError(
             f"`state` must hold one `momentum_sam` state, but holds {len(found)}. Call"

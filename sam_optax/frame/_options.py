@@ -1,5 +1,6 @@
 """The options that all methods share. Each is declared, documented and given its default here."""
 
+import dataclasses
 import functools
 import inspect
 import re
@@ -8,11 +9,11 @@ import typing
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypedDict, TypeVar
 
-from sam_optax._guards.interception import give_name
 from sam_optax._numerics.mesh_axes import AxisName
 from sam_optax._params.masks import Mask
+from sam_optax.frame._door import Method
 
-Arguments = ParamSpec("Arguments")
+Given = ParamSpec("Given")
 Made = TypeVar("Made")
 
 
@@ -66,7 +67,7 @@ def _entries(names: list[str]) -> str:
     )
 
 
-def takes_options(factory: Callable[Arguments, Made]) -> Callable[Arguments, Made]:
+def takes_options(factory: Callable[Given, Made]) -> Callable[Given, Made]:
     """Spells out a function's `**options: Unpack[Options]` in its signature and its docstring.
 
     Type checkers read `Unpack` by themselves. `help` and `optax.inject_hyperparams` need this.
@@ -104,8 +105,9 @@ def takes_options(factory: Callable[Arguments, Made]) -> Callable[Arguments, Mad
                 f"{factory.__name__}() got an unexpected keyword argument {unknown[0]!r}. It takes"
                 f" {', '.join(signature.parameters)}."
             )
-        tx = factory(*args, **{**defaults, **kwargs})
-        give_name(tx, factory.__name__)
+        tx: Any = factory(*args, **{**defaults, **kwargs})
+        if isinstance(getattr(tx, "update", None), Method):  # For errors and for `check_setup`.
+            return tx._replace(update=dataclasses.replace(tx.update, name=factory.__name__))
         return tx
 
     spelled_out.__signature__ = signature  # type: ignore[attr-defined]

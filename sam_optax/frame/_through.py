@@ -1,28 +1,29 @@
 """`through=`: the second gradient is that of the loss at a function of the perturbed weights."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
 from sam_optax._guards.compress import check_gradient_flows, check_same_kind
-from sam_optax._guards.shapes import check_gradient
+from sam_optax._guards.shapes import as_view
 from sam_optax._numerics import Tree
 from sam_optax._numerics.arithmetic import conjugate
 from sam_optax._numerics.dtypes import cast_like
 from sam_optax._numerics.mesh_axes import Axes, as_local
 from sam_optax._params.views import floats, merge, select
-from sam_optax.frame._gradient_functions import Base, GradientFunctions
+from sam_optax.frame._gradients import Base, Gradients
 from sam_optax.frame._step import Step
 
 
 def passing_through(
     through: Callable[[Tree, Step], Tree],
-    functions: GradientFunctions,
+    tried: set[str],
+    functions: Gradients,
     trained: Tree,
     batch_axes: Axes,
-    tried: set[str],
-) -> GradientFunctions:
+) -> Gradients:
     """`through` gets the whole model, and is differentiated in the leaves that `trained` has.
 
     `tried` keeps the shapes at which its gradient has been tried, so that an eager loop tries once.
@@ -48,10 +49,10 @@ def passing_through(
             check_gradient_flows(lambda params: on_model(params)[0], moved, view)
             tried.add(shapes)
         grads, aux = base.gradient(merge(changed, merge(everything, moved)), rest)
-        check_gradient(grads, view, f"The result of `{functions.name}`")
-        return conjugate(pullback(conjugate(cast_like(select(grads, view), changed)))[0]), aux
+        grads = as_view(grads, view, f"The result of `{functions.name}`")
+        return conjugate(pullback(conjugate(cast_like(grads, changed)))[0]), aux
 
     if not jax.tree.leaves(floats(trained)):
         return functions
     # The second pass is of another model, so its loss and statistics are not the ones to keep.
-    return functions._replace(second=second, aux_is_from_w=True)
+    return dataclasses.replace(functions, second=second, aux_is_from_w=True)

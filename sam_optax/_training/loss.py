@@ -1,5 +1,6 @@
 """The loss of a training step, in the form that the plain step and the adapters share."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,26 +19,30 @@ class Outputs(NamedTuple):
     changes: Any = None  # What the pass changed in an NNX model. The next microbatch starts there.
 
 
-class Loss(NamedTuple):
-    # From the parameters, the arguments and the last microbatch's changes. The gradient is a view.
-    gradient: Callable[[Tree, tuple, Any], tuple[Tree, Outputs]]
-    # From some changes to the values that they replace.
-    before: Callable[[Any], Any] | None = None
-    # The forward pass alone. It tells which of several arguments hold examples.
-    evaluate: Callable[[Tree, tuple, Any], Outputs] | None = None
+@dataclasses.dataclass(frozen=True)
+class Loss:
+    # From the parameters, the arguments and the last microbatch's changes.
+    evaluate: Callable[[Tree, tuple, Any], Outputs]
+    axis_name: AxisName = None
+    before: Callable[[Any], Any] | None = None  # From some changes to the values that they replace.
 
+    def gradient(self, params: Tree, args: tuple, changes: Any = None) -> tuple[Tree, Outputs]:
+        """A view of the gradient, and what the same pass gave."""
 
-def differentiated(evaluate: Callable[[Tree, tuple, Any], Outputs], axis_name: AxisName) -> Loss:
-    def gradient(params: Tree, args: tuple, changes: Any) -> tuple[Tree, Outputs]:
         def value(view: Tree) -> tuple[jax.Array, Outputs]:
-            outputs = evaluate(merge(view, params), args, changes)
-            check_local(outputs.loss, bound_axes(axis_name), "The result of `loss_fn`")
+            outputs = self.evaluate(merge(view, params), args, changes)
+            if self.axis_name is not None:
+                check_local(outputs.loss, bound_axes(self.axis_name), "The result of `loss_fn`")
             return outputs.loss, outputs
 
         grads, outputs = jax.grad(value, has_aux=True)(floats(params))
         return conjugate(grads), outputs
 
-    return Loss(gradient, evaluate=evaluate)
+
+def loss_of(loss_fn: Callable[..., Any], has_aux: bool, axis_name: AxisName = None) -> Loss:
+    return Loss(
+        lambda w, args, _: Outputs(*loss_and_aux(loss_fn(w, *args), has_aux, "loss_fn")), axis_name
+    )
 
 
 def loss_and_aux(output: Any, has_aux: bool, name: str) -> tuple[jax.Array, Any]:
