@@ -9,6 +9,8 @@ what they need. They raise `TypeError` for a one-shot iterator or a loss that is
 `params` is any pytree. Floating-point leaves are measured, in float32 at least; a complex entry
 counts as two real ones; all other leaves are held fixed, and so are those that `frozen=` selects.
 
+A `loss_fn` that is itself a `jax.jit` is compiled once, and any other once in each call.
+
 Every `plot_` function returns the axes that it drew on.
 """
 
@@ -24,10 +26,15 @@ if _missing := [name for name in ("matplotlib", "tqdm") if _find_spec(name) is N
 from sam_optax.analysis._drift import Drift, DriftRecorder
 from sam_optax.analysis._hessian import (
     Eigenpairs,
+    LayerTraces,
     SpectralDensity,
+    TraceEstimate,
     hessian_density,
+    hessian_diagonal,
     hessian_eigenpairs,
     hessian_eigenvalues,
+    hessian_trace,
+    layer_traces,
 )
 from sam_optax.analysis._plots import (
     plot_contours,
@@ -40,15 +47,14 @@ from sam_optax.analysis._plots import (
     plot_trajectory,
 )
 from sam_optax.analysis._sharpness import sharpness
-from sam_optax.analysis._surface import LossLine, LossSurface, loss_line, loss_surface
-from sam_optax.analysis._traces import (
-    LayerTraces,
-    TraceEstimate,
-    hessian_diagonal,
-    hessian_trace,
-    layer_traces,
+from sam_optax.analysis._surface import (
+    LossLine,
+    LossSurface,
+    TrajectorySurface,
+    loss_line,
+    loss_surface,
+    trajectory_surface,
 )
-from sam_optax.analysis._trajectory import TrajectorySurface, trajectory_surface
 
 __all__ = [
     "Drift",

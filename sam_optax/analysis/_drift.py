@@ -6,11 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sam_optax._guards.arguments import check_integer
 from sam_optax._numerics.arithmetic import add_scaled, scale
 from sam_optax._numerics.dtypes import widen
 from sam_optax._numerics.norms import norm, projection, round_off_angle, without_part_along
 from sam_optax._params.views import floats
-from sam_optax.analysis._checks import check_concrete, check_count
+from sam_optax.analysis._vectors import check_concrete
 
 _NAMES = ("g_s", "g_h", "g_v")
 
@@ -76,8 +77,8 @@ class DriftRecorder:
     """
 
     def __init__(self, k: int = 5) -> None:
-        check_count("k", k)
-        self._k = k
+        check_integer("k", k, 5, least=1)
+        self._k = int(k)
         self._anchor: tuple[Any, Any] | None = None
         self._comparisons: list[jax.Array] = []
 

@@ -11,10 +11,8 @@ from matplotlib.ticker import MaxNLocator
 
 from sam_optax._params.roles import layer_and_name
 from sam_optax.analysis._drift import Drift
-from sam_optax.analysis._hessian import SpectralDensity
-from sam_optax.analysis._surface import LossLine, LossSurface
-from sam_optax.analysis._traces import LayerTraces
-from sam_optax.analysis._trajectory import TrajectorySurface
+from sam_optax.analysis._hessian import LayerTraces, SpectralDensity
+from sam_optax.analysis._surface import LossLine, LossSurface, TrajectorySurface
 
 _Result = TypeVar("_Result")
 

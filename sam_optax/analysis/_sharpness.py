@@ -7,30 +7,34 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from sam_optax._ascents.dual_norm import check_p, steepest
-from sam_optax._guards.arguments import check_number
+from sam_optax._guards.arguments import check_integer, check_number
 from sam_optax._guards.categories import PrecisionWarning, warn
 from sam_optax._numerics.arithmetic import add_scaled, nonzero, scale
 from sam_optax._numerics.norms import largest, total
 from sam_optax._params.masks import Mask
-from sam_optax.analysis._batches import BatchWeight
-from sam_optax.analysis._checks import check_count
-from sam_optax.analysis._objective import LossFn, Objective, progress_bar, require_finite
-from sam_optax.analysis._vectors import Vector, add_into, norm, random_like
+from sam_optax.analysis._objective import (
+    BatchWeight,
+    LossFn,
+    Objective,
+    progress_bar,
+    require_finite,
+    value_and_grad,
+)
+from sam_optax.analysis._vectors import Vector, add_into, dots, norm, random_like
 
 # The search runs over z in the unit ball, with ε = radius·z. Step lengths are in those units.
 _LONGEST_STEP = 16.0
 
 _MARGIN = 64  # A rise of this many round-offs of the loss is right to a few per cent.
 
-Evaluate = Callable[[Vector], tuple[float, Vector]]
+Evaluate = Callable[[Vector], tuple[Any, Vector]]
 
 
 @partial(jax.jit, static_argnames="p")
 def _length(z: Vector, p: float) -> jax.Array:
-    magnitudes = list(map(jnp.abs, z))
+    magnitudes = jax.tree.leaves(jax.tree.map(jnp.abs, z))
     most = largest(magnitudes)
     if p == math.inf:
         return most
@@ -41,7 +45,7 @@ def _length(z: Vector, p: float) -> jax.Array:
 def _project(z: Vector, p: float) -> Vector:
     """Back into the unit ball. For p = 2 and ∞ this is the nearest point; else it is radial."""
     if p == math.inf:
-        return [jnp.clip(x, -1, 1) for x in z]
+        return jax.tree.map(lambda x: jnp.clip(x, -1, 1), z)
     return scale(1 / jnp.maximum(_length(z, p), 1), z)
 
 
@@ -60,7 +64,7 @@ def _ascend(
 ) -> float:
     """The highest loss found from `z`. A step that does not raise it is tried again, shorter."""
     length, streak, previous = _LONGEST_STEP, 0, z
-    for _ in range(steps):
+    for _ in range(int(steps)):
         plain, trial = _step(z, gradient, previous, length, streak / (streak + 3), p)
         trial_loss, trial_gradient = evaluate(trial)
         if trial_loss > loss:
@@ -73,7 +77,20 @@ def _ascend(
 
 @partial(jax.jit, static_argnames="adaptive")
 def _times_radius(z: Vector, origin: Vector, rho: float, adaptive: bool) -> Vector:
-    return [rho * (jnp.abs(w) if adaptive else 1) * x for x, w in zip(z, origin, strict=True)]
+    return jax.tree.map(lambda x, w: rho * (jnp.abs(w) if adaptive else 1) * x, z, origin)
+
+
+def _require_no_narrowing(at: Evaluate, origin: Vector, eps: float) -> None:
+    """A loss that casts 16-bit weights back does not feel a step too small for 16 bits."""
+    loss, gradient = at(origin)
+    step = jax.tree.map(lambda g, w: 2.0**-13 * jnp.sign(g) * jnp.abs(w), gradient, origin)
+    promised = dots(gradient, [step])[0]
+    rise = at(add_into(step, [(1, origin)]))[0] - loss
+    if promised > _MARGIN * eps * max(abs(loss), 1) and rise < promised / 2:
+        raise TypeError(
+            "The weights reach `loss_fn` in float32, but it seems to cast them back to 16 bits: a"
+            " small step from them rounds to nothing. Compute the model in float32 while measuring."
+        )
 
 
 def _warn_of_round_off(
@@ -114,6 +131,7 @@ def sharpness(
     bound: raise `steps` to see whether it has settled. For `p` near 1 every corner of the ball is a
     local maximum, and the search may settle well below the best. It costs
     `(restarts + 1)·(steps + 1)` gradients, and one more to check that `batches` repeats itself.
+    With 16-bit weights, two more check that the loss feels a small step from them.
 
     Args:
         loss_fn: `loss_fn(params) -> scalar`, or `loss_fn(params, batch)` with `batches`.
@@ -141,6 +159,7 @@ def sharpness(
     Raises:
         ValueError: If an option is out of range, `batches` changes between passes, or the loss or
             its gradient is not finite somewhere in the ball.
+        TypeError: If the loss is seen to cast 16-bit weights back to 16 bits.
 
     Example:
         >>> import jax.numpy as jnp
@@ -152,23 +171,22 @@ def sharpness(
     """
     check_number("rho", rho, 0.05)
     check_p(p)
-    check_count("steps", steps)
-    check_count("restarts", restarts, minimum=0)
+    check_integer("steps", steps, 20, least=1)
+    check_integer("restarts", restarts, 2, least=0)
     if per_batch and batches is None:
         raise ValueError("`per_batch=True` averages the batches' own maxima: pass `batches=`.")
     objective = Objective(loss_fn, params, batches, batch_weight, frozen)
     space, p, rho = objective.space, float(p), float(rho)
     origin = space.origin
     times_radius = partial(_times_radius, origin=origin, rho=rho, adaptive=bool(adaptive))
-    keys = jax.random.split(jax.random.key(0) if key is None else key, restarts)
-    gradients = (restarts + 1) * (steps + 1)
-    length = objective.batches.progress_total(gradients) if per_batch else gradients
+    keys = jax.random.split(jax.random.key(0) if key is None else key, int(restarts))
+    length = (restarts + 1) * (steps + 1) * (objective.batch_count if per_batch else 1)
 
-    def base_and_rise(value_and_grad: Callable[[Vector], tuple[Any, Vector]]) -> list[float]:
+    def search(at: Evaluate) -> tuple[list[float], Vector]:
         def evaluate(
             z: Vector, where: str = "within `rho` of the parameters"
         ) -> tuple[float, Vector]:
-            loss, gradient = value_and_grad(add_into(times_radius(z), [(1, origin)]))
+            loss, gradient = at(add_into(times_radius(z), [(1, origin)]))
             loss = require_finite(loss, where)
             if not math.isfinite(norm(gradient)):
                 raise ValueError(
@@ -178,24 +196,26 @@ def sharpness(
             bar.update()
             return loss, times_radius(gradient)
 
-        z = list(map(jnp.zeros_like, origin))
+        z = jax.tree.map(jnp.zeros_like, origin)
         base, gradient = evaluate(z, "at the given parameters")
         if batches is not None and not per_batch:  # Or noise between passes would pass for a rise.
             objective.check_same_loss(base)
-            objective.check_same_loss(value_and_grad(origin)[0])
+            objective.check_same_loss(at(origin)[0])
+        if space.is_widened:
+            _require_no_narrowing(at, origin, space.eps)
         slope = norm(gradient) if p >= 2 else float(_length(gradient, math.inf))
         highest = _ascend(evaluate, z, base, gradient, p, steps)
         for start_key in keys:
             z = _project(add_into(random_like(origin, start_key), [], _LONGEST_STEP), p)
             highest = max(highest, _ascend(evaluate, z, *evaluate(z), p, steps))
-        return [base, highest - base, slope]
+        return [abs(base), highest - base, slope], []
 
     with progress_bar("Sharpness", length, "gradients", progress) as bar:
         if per_batch:
-            rows = np.array([[x.weight, *base_and_rise(x.value_and_grad)] for x in objective])
-            base, rise, slope = np.average(abs(rows[:, 1:]), axis=0, weights=rows[:, 0]).tolist()
+            found, _ = objective.mean(lambda run: search(partial(run, value_and_grad)))
         else:
-            base, rise, slope = base_and_rise(objective.value_and_grad)
+            found, _ = search(lambda w: objective.mean(lambda run: run(value_and_grad, w)))
+    base, rise, slope = map(float, found)
     size = space.size ** (1 / max(p, 2)) if adaptive else float(_length(origin, max(p, 2.0)))
     _warn_of_round_off(rise, base, slope, rho, space.eps * size, space.eps)
     return rise

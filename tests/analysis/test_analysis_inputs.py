@@ -105,7 +105,7 @@ def test_a_loader_that_is_empty_on_its_second_pass():
         def __iter__(self):
             return self.source
 
-    with pytest.raises(ValueError, match="10 examples on its first pass and 0 on a later one"):
+    with pytest.raises(ValueError, match="same data on every pass"):
         analysis.sharpness(batch_loss, PARAMS, batches=Loader())
 
 
@@ -194,12 +194,22 @@ def test_leaves_of_every_kind():
     np.testing.assert_allclose(surface.loss, [[5, 2, 5], [3, 0, 3], [5, 2, 5]], atol=1e-2)
 
 
-def test_a_loss_that_would_round_the_steps_from_16_bit_weights_away_is_refused():
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_a_loss_that_would_round_the_steps_from_16_bit_weights_away_is_refused(dtype):
     def loss(w):
-        return jnp.sum(jax.jit(lambda w: w.astype(jnp.bfloat16))(w).astype(jnp.float32) ** 2)
+        return jnp.sum(jax.jit(lambda w: w.astype(dtype))(w).astype(jnp.float32) ** 2)
+
+    def network(params):
+        params, batch = jax.tree.map(lambda x: x.astype(dtype), (params, (X, Y)))
+        return batch_loss(params, batch).astype(jnp.float32)
 
     with pytest.raises(TypeError, match="Compute the model in float32"):
-        analysis.sharpness(loss, jnp.ones(1000, jnp.bfloat16))
+        analysis.sharpness(loss, jnp.ones(1000, dtype))
+    narrow = jax.tree.map(lambda w: jnp.asarray(w, dtype), PARAMS)
+    with pytest.raises(TypeError, match="Compute the model in float32"):
+        analysis.sharpness(network, narrow)
+    wide = jax.tree.map(np.float32, narrow)
+    assert analysis.sharpness(whole_loss, narrow) == analysis.sharpness(whole_loss, wide)
 
 
 def test_a_loss_that_computes_in_bfloat16_still_has_a_hessian_and_a_line():

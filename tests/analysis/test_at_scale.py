@@ -71,16 +71,30 @@ def compilations():
 
 
 @every_measure
-def test_a_second_call_compiles_nothing(measure, compilations):
+def test_a_second_call_with_a_jitted_loss_compiles_nothing(measure, compilations):
+    loss = jax.jit(lambda p, b: 1.25 * batch_loss(p, b))
+
     def run(shift):
         params = jax.tree.map(lambda w: w + shift, PARAMS)
-        measure(lambda p, b: 1.25 * batch_loss(p, b), params, batches=[(X + shift, Y)])
+        measure(loss, params, batches=[(X + shift, Y)])
 
+    before = len(compilations)
     run(0.0)
-    assert compilations
+    assert len(compilations) > before
     before = len(compilations)
     run(0.1)
     assert len(compilations) == before
+
+
+def test_a_jitted_loss_gets_each_call_s_own_fixed_leaves_and_keeps_none_alive():
+    loss = jax.jit(lambda p, x: p["count"] * jnp.sum(p["base"] * x * p["w"] ** 2))
+    frozen = {"base": True, "count": False, "w": False}
+    for n in (1, 2):
+        params = {"base": jnp.full(SIZE, n, jnp.bfloat16), "count": n, "w": ORIGIN}
+        assert top(loss, params, frozen=frozen, batches=[ORIGIN + n]) == pytest.approx(2 * n**3)
+    base = weakref.ref(params.pop("base"))
+    gc.collect()
+    assert base() is None
 
 
 def _through_jit(c):
@@ -115,7 +129,7 @@ def test_changed_data_never_get_a_stale_answer(make):
         assert top(loss, ORIGIN) == pytest.approx(2 * value, rel=1e-5)
 
 
-def test_the_cache_keeps_no_model_alive():
+def test_a_measure_keeps_no_model_alive():
     def measure():
         base, w = jnp.arange(SIZE) / 7, jnp.ones(SIZE)
         top(lambda p: jnp.sum(base * p**2), w)
@@ -132,8 +146,8 @@ def test_captured_arrays_are_not_compiled_into_the_program(monkeypatch):
         return programs[-1]
 
     data = np.random.default_rng(0).standard_normal((10_000, SIZE), np.float32)
-    programs, compile_it = [], _objective.compiled
-    monkeypatch.setattr(_objective, "compiled", compiled)
+    programs, compile_it = [], jax.stages.Lowered.compile
+    monkeypatch.setattr(jax.stages.Lowered, "compile", compiled)
     MEASURES["trace"](lambda w: jnp.tanh(data @ w).mean(), ORIGIN)
     assert programs[0].memory_analysis().argument_size_in_bytes > data.nbytes
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from sam_optax import analysis
-from sam_optax.analysis import _trajectory
+from sam_optax.analysis import _surface
 from tests.analysis.problems import (
     BATCHES,
     PARAMS,
@@ -22,7 +22,7 @@ WALK = (W + 0.1 * np.random.default_rng(0).normal(size=(12, SIZE)).cumsum(axis=0
 
 
 def test_the_plane_the_path_and_the_losses(monkeypatch):
-    monkeypatch.setattr(_trajectory, "_NUMBERS_AT_ONCE", 60)
+    monkeypatch.setattr(_surface, "_NUMBERS_AT_ONCE", 60)
     surface, path, explained = analysis.trajectory_surface(
         batch_loss, map(nested, WALK), points=3, batches=BATCHES
     )
