@@ -9,13 +9,11 @@ from types import ModuleType
 from sam_optax import compression as compression
 from sam_optax import frame as frame
 from sam_optax._ascents.adaptive import adaptive_ascent
-from sam_optax._ascents.dual_norm import dual_norm_ascent
-from sam_optax._ascents.friendly import friendly_ascent
+from sam_optax._ascents.dual_norm import dual_norm_ascent, unnormalized_ascent
 from sam_optax._ascents.layerwise import layerwise_ascent
 from sam_optax._ascents.projected import projected_ascent
-from sam_optax._ascents.smoothed import smoothed_ascent
-from sam_optax._ascents.unnormalized import unnormalized_ascent
-from sam_optax._guards.categories import (
+from sam_optax._ascents.running_mean import friendly_ascent, smoothed_ascent
+from sam_optax._guards import (
     NoMethodWarning,
     PrecisionWarning,
     SAMWarning,
@@ -38,7 +36,6 @@ from sam_optax._methods.sam import sam
 from sam_optax._methods.usam import usam
 from sam_optax._methods.vasso import vasso
 from sam_optax._params.roles import normalization_mask
-from sam_optax._setup.check import SetupReport, check_setup
 from sam_optax._state import (
     LookSAMState,
     MomentumSAMState,
@@ -48,16 +45,16 @@ from sam_optax._state import (
     SAMState,
     SteeringState,
 )
+from sam_optax._training.check_setup import SetupReport, check_setup
 from sam_optax._training.sharpness_aware import sharpness_aware
 from sam_optax._training.step import step
 from sam_optax._training.subbatch import subbatch
 from sam_optax._training.value_and_grad import value_and_grad
-from sam_optax.frame._auto_radius import AutoRadius
 from sam_optax.frame._gradients import GradWithAux
-from sam_optax.frame._held_out import report_losses
 from sam_optax.frame._monitor import metrics
 from sam_optax.frame._offset_method import eval_params
 from sam_optax.frame._perturbation import perturbation
+from sam_optax.frame._steering import AutoRadius, report_losses
 
 __version__ = "0.2.0"
 

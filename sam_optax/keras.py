@@ -1,6 +1,7 @@
 """SAM for Keras 3 on the JAX backend: `fit` trains with any two-gradient method."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -26,7 +27,6 @@ from sam_optax._keras.in_place import enable
 from sam_optax._keras.layers import compress_in_place
 from sam_optax._keras.state import _Arrays
 from sam_optax._keras.step import check_arguments
-from sam_optax._keras.tasks import act_as_task, is_task
 
 __all__ = ["SharpnessAware", "enable"]
 
@@ -80,20 +80,20 @@ class SharpnessAware(keras.Model):
         self._fitting = Fitting(method, self.method_state)
         if names := getattr(model, "output_names", None):  # Losses and metrics go by these.
             self.output_names = names
-        if is_task(model):
-            act_as_task(self, model)
+        if _is_task(model):
+            _act_as_task(self, model)
         if model.built:
             self.method_state.prepare()
             self.built = True
 
     def __getattr__(self, name: str) -> Any:
         model = vars(self).get("model")
-        if is_task(model) and name[0] != "_" and name not in ("optimizer", "history"):
+        if _is_task(model) and name[0] != "_" and name not in ("optimizer", "history"):
             return getattr(model, name)
         return object.__getattribute__(self, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "preprocessor" and is_task(vars(self).get("model")):
+        if name == "preprocessor" and _is_task(vars(self).get("model")):
             self.model.preprocessor = value
         else:
             super().__setattr__(name, value)
@@ -248,3 +248,31 @@ def _uncompiled(model: keras.Model) -> Iterator[None]:
         yield
     finally:
         vars(model).update(before)
+
+
+def _is_task(model: Any) -> bool:
+    return hasattr(model, "preprocess_samples")
+
+
+def _act_as_task(wrapper: keras.Model, task: keras.Model) -> None:
+    """Makes the wrapper's `compile`, `fit` and the rest start with the task's own.
+
+    Each of those prepares its arguments and ends in `super()`. So they run on a twin of the task,
+    which shares its attributes but has a base class that leads on to the wrapper.
+    """
+    names = ["compile", "fit", "evaluate", "predict"]
+    names += ["train_on_batch", "test_on_batch", "predict_on_batch"]
+
+    def carry_on(name: str, *args: Any, **kwargs: Any) -> Any:
+        if name != "compile" and task.compiled and not wrapper.compiled:  # A task comes compiled.
+            # A copy of the optimiser would lose its state and its exclusions from weight decay.
+            own = {"optimizer": task.optimizer, "loss": task.loss}
+            rest = {key: x for key, x in task.get_compile_config().items() if key not in own}
+            keras.Model.compile(wrapper, **own, **keras.saving.deserialize_keras_object(rest))
+        return getattr(type(wrapper), name)(wrapper, *args, **kwargs)
+
+    onward = {name: staticmethod(functools.partial(carry_on, name)) for name in names}
+    twin: Any = object.__new__(type("Twin", (type(task), type("On", (keras.Model,), onward)), {}))
+    object.__setattr__(twin, "__dict__", vars(task))
+    # From the class, since `enable` may have given the task itself a `fit`.
+    vars(wrapper).update({name: getattr(type(twin), name).__get__(twin) for name in names})

@@ -7,16 +7,22 @@ from typing import Any, Self
 
 import optax
 
-from sam_optax._guards.categories import SetupError
-from sam_optax._guards.shapes import check_arrays_only
+from sam_optax._guards import SetupError
+from sam_optax._guards.arguments import check_arrays_only
 from sam_optax._numerics import Tree
 from sam_optax._numerics.mesh_axes import AxisName
 from sam_optax._state import method_states, takes_second_gradients
-from sam_optax._training.chain import checked_update, warn_unless_method
+from sam_optax._training.chain import (
+    accepted,
+    check_keywords,
+    checked_update,
+    is_used,
+    take_named,
+    warn_unless_method,
+)
 from sam_optax._training.cuts import Cuts
-from sam_optax._training.keywords import accepted, check_keywords, is_used, take_named
 from sam_optax._training.loss import loss_of
-from sam_optax._training.plan import plan_step
+from sam_optax._training.step import plan_step
 from sam_optax.frame._gradients import as_gradients, named_by
 
 try:

@@ -10,15 +10,20 @@ import jax.numpy as jnp
 import optax
 
 import sam_optax.linen  # noqa: F401  It says what to install if Flax is missing.
-from sam_optax._guards.categories import SetupError
+from sam_optax._guards import SetupError
 from sam_optax._numerics import Tree
 from sam_optax._numerics.mesh_axes import AxisName
-from sam_optax._training.chain import checked_update, warn_unless_method
+from sam_optax._training.chain import (
+    accepted,
+    check_keywords,
+    checked_update,
+    take_named,
+    warn_unless_method,
+)
 from sam_optax._training.cuts import Cuts, cut_gradients
-from sam_optax._training.keywords import accepted, check_keywords, take_named
 from sam_optax._training.loss import Loss, Outputs, loss_and_aux
 from sam_optax._training.nnx_objects import as_pure, changed_since, contents
-from sam_optax._training.plan import plan_step
+from sam_optax._training.step import plan_step
 from sam_optax._training.subbatch import Fraction
 from sam_optax.frame._gradients import Base
 from sam_optax.frame._offset_method import eval_params

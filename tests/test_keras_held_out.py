@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import sam_optax
-from sam_optax._keras import reports
+from sam_optax._keras import fit as reports
 from tests.problem import flat
 from tests.test_keras import in_place
 

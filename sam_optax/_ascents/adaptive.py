@@ -6,15 +6,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from sam_optax._ascents import Climb, as_ascent
 from sam_optax._ascents.dual_norm import check_p, steepest
-from sam_optax._ascents.protocol import Climb, as_ascent
-from sam_optax._guards.arguments import Scalar, check_number
-from sam_optax._guards.shapes import require_params
+from sam_optax._guards.arguments import Scalar, check_number, require_params
 from sam_optax._numerics import Tree
 from sam_optax._numerics.mesh_axes import Axes
-from sam_optax._params.masks import Mask, apply_mask
 from sam_optax._params.roles import has_role
-from sam_optax._params.views import is_none
+from sam_optax._params.views import Mask, apply_mask, is_none
 
 
 def adaptive_ascent(

@@ -1,4 +1,4 @@
-"""SAM's own ascent: the steepest one in a p-norm."""
+"""SAM's own ascent, the steepest one in a p-norm, and USAM's, which is not normalised."""
 
 import math
 from typing import Any
@@ -7,14 +7,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from sam_optax._ascents.protocol import Climb, as_ascent
+from sam_optax._ascents import Climb, as_ascent
 from sam_optax._guards.arguments import Scalar, check_number
-from sam_optax._numerics import Tree
-from sam_optax._numerics.arithmetic import divide, nonzero
-from sam_optax._numerics.dtypes import flush_subnormal, scalar_dtype
+from sam_optax._numerics import Tree, is_always
+from sam_optax._numerics.arithmetic import divide, flush_subnormal, nonzero, scalar_dtype
 from sam_optax._numerics.mesh_axes import Axes
 from sam_optax._numerics.norms import largest, norm, total
-from sam_optax._numerics.tracing import is_always
 
 
 def dual_norm_ascent(p: Scalar = 2.0) -> optax.GradientTransformationExtraArgs:
@@ -83,3 +81,27 @@ def _for_any_p(g: Tree, p: Scalar, param_axes: Axes) -> Tree:
     )
     length = nonzero(total(powers, param_axes)) ** (1 / p)
     return jax.tree.map(lambda x, a: jnp.sign(x) * (a / length), g, weights)
+
+
+def unnormalized_ascent() -> optax.GradientTransformationExtraArgs:
+    """USAM's ascent: the gradient itself, so that `ε̂ = ρ·g`.
+
+    `rho` is then a step size, not a radius, and the result changes with the scale of the loss. No
+    gradient, no state. See `usam` for the source.
+
+    Returns:
+        A transformation from `g` to `ε̂/ρ`.
+
+    Example:
+        >>> import jax.numpy as jnp, sam_optax
+        >>> ascent = sam_optax.unnormalized_ascent()
+        >>> g = jnp.array([3.0, 4.0])
+        >>> direction, state = ascent.update(g, ascent.init(g))
+        >>> [round(x, 2) for x in direction.tolist()]
+        [3.0, 4.0]
+    """
+
+    def climb(g: Tree, state: optax.OptState, w: Tree, axes: Axes, **_: Any) -> Climb:
+        return Climb(g, norm(g, axes))
+
+    return as_ascent(climb)

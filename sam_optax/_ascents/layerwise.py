@@ -6,16 +6,15 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from sam_optax._ascents.protocol import Climb, as_ascent
-from sam_optax._guards.arguments import Scalar, check_number
-from sam_optax._guards.shapes import require_params
+from sam_optax._ascents import Climb, as_ascent
+from sam_optax._guards.arguments import Scalar, check_number, require_params
 from sam_optax._numerics import Tree
 from sam_optax._numerics.arithmetic import divide, nonzero, scale
 from sam_optax._numerics.many_leaves import crowds, stack, unstack
 from sam_optax._numerics.mesh_axes import Axes, splitting_axes
 from sam_optax._numerics.norms import norm, norms
-from sam_optax._params.masks import Mask
 from sam_optax._params.roles import stack_axes
+from sam_optax._params.views import Mask
 
 
 def layerwise_ascent(

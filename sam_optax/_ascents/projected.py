@@ -7,16 +7,20 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from sam_optax._ascents import Climb, as_ascent
 from sam_optax._ascents.dual_norm import steepest
-from sam_optax._ascents.protocol import Climb, as_ascent
-from sam_optax._guards.arguments import Scalar, check_integer, check_number
-from sam_optax._guards.shapes import require_params
-from sam_optax._numerics import Tree
-from sam_optax._numerics.arithmetic import add_scaled, divide, flag_unless, scale
-from sam_optax._numerics.dtypes import scalar_dtype, widen
+from sam_optax._guards.arguments import Scalar, check_integer, check_number, require_params
+from sam_optax._numerics import Tree, is_traced
+from sam_optax._numerics.arithmetic import (
+    add_scaled,
+    divide,
+    flag_unless,
+    scalar_dtype,
+    scale,
+    widen,
+)
 from sam_optax._numerics.mesh_axes import Axes
 from sam_optax._numerics.norms import norm
-from sam_optax._numerics.tracing import is_traced
 from sam_optax._params.views import select
 
 

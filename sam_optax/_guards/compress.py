@@ -9,10 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from sam_optax._numerics import Tree
-from sam_optax._numerics.dtypes import is_float, widen
+from sam_optax._numerics import Tree, is_traced
+from sam_optax._numerics.arithmetic import is_float, widen
 from sam_optax._numerics.jax_versions import varying_axes
-from sam_optax._numerics.tracing import is_traced
 from sam_optax._params.views import flags_of
 
 # A function may clip or prune at a fixed size, so it has several chances.

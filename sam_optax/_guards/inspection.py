@@ -14,13 +14,12 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from sam_optax._guards.categories import SetupError
+from sam_optax._guards import SetupError
 from sam_optax._guards.named_axes import NamedAxes, on_vmap
-from sam_optax._numerics import Tree
-from sam_optax._numerics.dtypes import is_float
+from sam_optax._numerics import Tree, is_traced
+from sam_optax._numerics.arithmetic import is_float
 from sam_optax._numerics.jax_versions import axis_size, varying_axes
 from sam_optax._numerics.mesh_axes import as_local, is_tracked, varying_anywhere
-from sam_optax._numerics.tracing import is_traced
 from sam_optax._params.views import floats, select, with_values
 
 Gradient = Callable[[Tree], tuple[Tree, Any]]  # From parameters to the gradient and the aux.
@@ -101,11 +100,17 @@ def _inner_programs(equation: core.JaxprEqn) -> list[core.Jaxpr]:
     return [x.jaxpr if isinstance(x, core.ClosedJaxpr) else x for x in programs]
 
 
-def equations(program: core.Jaxpr) -> Iterator[core.JaxprEqn]:
+def _equations(program: core.Jaxpr) -> Iterator[core.JaxprEqn]:
     """Those that hold no others, however deep they lie."""
     for equation in program.eqns:
         inner = _inner_programs(equation)
-        yield from itertools.chain(*map(equations, inner)) if inner else [equation]
+        yield from itertools.chain(*map(_equations, inner)) if inner else [equation]
+
+
+def dtypes_in(function: Callable[[Tree], Any], argument: Tree) -> set[str]:
+    """The names of the dtypes of all the values that `function` computes."""
+    steps = _equations(jax.make_jaxpr(function)(argument).jaxpr)
+    return {str(getattr(x.aval, "dtype", None)) for equation in steps for x in equation.outvars}
 
 
 def _has_model(constants: Sequence[Any], params: Tree) -> bool:
@@ -134,7 +139,7 @@ def _check_averaged(program: core.ClosedJaxpr, params: Tree, axis: Hashable, nam
     captured = zip(program.jaxpr.constvars, program.consts, strict=True)
     data = [x for x, value in captured if is_traced(value) and np.shape(value)]
     trails = [program.jaxpr.invars, data]
-    if any(_communicates(x, axis) for x in equations(program.jaxpr)):
+    if any(_communicates(x, axis) for x in _equations(program.jaxpr)):
         # After an average there may well be weight decay, and a mask.
         shapes = set(map(np.shape, jax.tree.leaves(params)))
         trails[1] = [x for x in data if _shape(x) not in shapes]
@@ -162,9 +167,9 @@ def _check_types(
         _refuse_as_unaveraged(name, _LOCAL, axis)
     if not (local := _program(function, as_local(params, (axis,)), perturbed)):
         return
-    steps = list(equations(program.jaxpr))
+    steps = list(_equations(program.jaxpr))
     every = [x for x in steps if _communicates(x, axis)]
-    own = [x for x in equations(local.jaxpr) if _communicates(x, axis)]
+    own = [x for x in _equations(local.jaxpr) if _communicates(x, axis)]
     sums = {id(x) for equation in every for x in equation.outvars}
     if own:  # A scalar is the loss.
         is_averaged = any(not _shape(x) for equation in own for x in equation.outvars)

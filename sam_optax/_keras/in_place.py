@@ -1,6 +1,7 @@
 """Trains the user's own model with a method, and leaves its class and its variables as they are."""
 
 import functools
+import sys
 from typing import Any
 
 import keras
@@ -9,7 +10,6 @@ import optax
 from sam_optax._keras.fit import Fitting
 from sam_optax._keras.state import _Arrays
 from sam_optax._keras.step import check_arguments
-from sam_optax._keras.tasks import is_backbone
 from sam_optax._training.subbatch import Fraction
 
 
@@ -47,7 +47,7 @@ def enable(
         -2.0
     """
     check_arguments("enable", model, method, ascent_fraction)
-    if is_backbone(model):
+    if _is_backbone(model):
         raise TypeError(
             "`model` is a KerasHub backbone, and a task around it would train without SAM. Call"
             " `enable` on the model that you fit. To fit a backbone alone, use `SharpnessAware`."
@@ -128,3 +128,8 @@ def _unpack(state: tuple) -> tuple[tuple, list]:
         )
     count, leaves = first
     return (trainable, non_trainable, [count, *rest], metrics), leaves
+
+
+def _is_backbone(model: Any) -> bool:
+    hub = sys.modules.get("keras_hub")
+    return hub is not None and isinstance(model, hub.models.Backbone)

@@ -7,7 +7,7 @@ import jax
 import keras
 import optax
 
-from sam_optax._guards.categories import SAMWarning, warn
+from sam_optax._guards import SAMWarning, warn
 from sam_optax._keras.layers import keys, named
 
 

@@ -11,12 +11,11 @@ import optax
 from sam_optax._keras import CHOOSE_JAX
 from sam_optax._keras.layers import adapted_layers, keys, named
 from sam_optax._numerics import Tree
-from sam_optax._numerics.arithmetic import scale
-from sam_optax._numerics.dtypes import cast_like
+from sam_optax._numerics.arithmetic import cast_like, scale
 from sam_optax._state import MonitorState, states_of_kind
 from sam_optax._training.cuts import Cuts
 from sam_optax._training.loss import Loss, Outputs
-from sam_optax._training.plan import plan_step
+from sam_optax._training.step import plan_step
 from sam_optax._training.subbatch import Fraction, check_fraction
 from sam_optax.frame._door import Method
 from sam_optax.frame._monitor import metrics

@@ -5,7 +5,7 @@ from typing import Unpack
 import optax
 
 from sam_optax import frame
-from sam_optax._ascents.friendly import friendly_ascent
+from sam_optax._ascents.running_mean import friendly_ascent
 from sam_optax._methods.sam import sam
 
 

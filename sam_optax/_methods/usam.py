@@ -5,7 +5,7 @@ from typing import Unpack
 import optax
 
 from sam_optax import frame
-from sam_optax._ascents.unnormalized import unnormalized_ascent
+from sam_optax._ascents.dual_norm import unnormalized_ascent
 from sam_optax._methods.sam import sam
 
 

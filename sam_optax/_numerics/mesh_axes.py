@@ -6,8 +6,7 @@ from typing import Any
 import jax
 
 from sam_optax._numerics import Tree
-from sam_optax._numerics.arithmetic import scale
-from sam_optax._numerics.dtypes import is_float, widen
+from sam_optax._numerics.arithmetic import is_float, scale, widen
 from sam_optax._numerics.jax_versions import cast_to_varying, varying_axes
 
 Axes = tuple[Hashable, ...]
@@ -54,6 +53,8 @@ def may_be_split(tree: Tree) -> bool:
 def as_local(params: Tree, batch_axes: Axes) -> Tree:
     """`params` as each shard's own copy, so that differentiating gives a local gradient."""
     tracked = [axis for axis in batch_axes if is_tracked(axis)]
+    if not tracked:
+        return params
     return jax.tree.map(lambda w: as_varying(w, tracked) if is_float(w) else w, params)
 
 

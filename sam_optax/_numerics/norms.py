@@ -9,8 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from sam_optax._numerics import Tree
-from sam_optax._numerics.arithmetic import add_scaled, divide, nonzero
-from sam_optax._numerics.dtypes import scalar_dtype
+from sam_optax._numerics.arithmetic import add_scaled, divide, nonzero, scalar_dtype
 from sam_optax._numerics.inner_products import Leaves, Sum, evaluated, inner_products, signed_roots
 from sam_optax._numerics.mesh_axes import Axes, splitting_axes
 

@@ -16,8 +16,8 @@ import jax
 import numpy as np
 
 from sam_optax._numerics import Tree
-from sam_optax._params.masks import Mask
 from sam_optax._params.roles import full_name, stack_axes
+from sam_optax._params.views import Mask
 
 Shapes = dict[str, tuple[int, ...]]
 _Several = int | tuple[int, ...] | None

@@ -8,9 +8,8 @@ import jax
 import numpy as np
 
 from sam_optax._numerics import Tree
-from sam_optax._numerics.dtypes import is_float
-from sam_optax._params.masks import Mask, flags_of_mask
-from sam_optax._params.views import is_none
+from sam_optax._numerics.arithmetic import is_float
+from sam_optax._params.views import Mask, flags_of_mask, is_none
 
 _SCALES, _SHIFTS = {"scale", "gamma", "weight"}, {"bias", "beta", "offset"}
 # Checkpoints keep BatchNorm's statistics beside its parameters.

@@ -12,8 +12,7 @@ import numpy as np
 
 from sam_optax._guards.named_axes import bound_axes
 from sam_optax._numerics import Tree
-from sam_optax._numerics.arithmetic import add_scaled, keep_if, nonzero
-from sam_optax._numerics.dtypes import cast_like, is_float, widen
+from sam_optax._numerics.arithmetic import add_scaled, cast_like, is_float, keep_if, nonzero, widen
 from sam_optax._numerics.jax_versions import varying_axes
 from sam_optax._numerics.mesh_axes import Axes, as_local, as_varying, batch_mean
 from sam_optax._params.views import floats, is_variable

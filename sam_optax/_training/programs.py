@@ -4,13 +4,18 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.extend import core
 
-from sam_optax._guards.inspection import equations
-from sam_optax._numerics import Tree
-from sam_optax._numerics.tracing import is_traced
-from sam_optax._params.views import with_values
+from sam_optax._numerics import Tree, is_traced
+from sam_optax._numerics.jax_versions import INLINE
+from sam_optax._params.views import floats, merge, with_values
+
+
+def traced_once(gradient: Callable[[Tree], Any]) -> Callable[[Tree], Any]:
+    """`gradient`, however many passes use it. It leaves no call in the program."""
+    traced = jax.jit(lambda params: hide_constants(gradient(params)), inline=INLINE)
+    # The `merge` drops weak types, which would make it trace again.
+    return lambda params: show_constants(traced(merge(floats(params), params)))
 
 
 def as_program(function: Callable[[Tree], Tree], argument: Tree) -> jax.tree_util.Partial:
@@ -29,13 +34,6 @@ def as_program(function: Callable[[Tree], Tree], argument: Tree) -> jax.tree_uti
         return jax.tree.unflatten(structure, core.jaxpr_as_fun(program)(*jax.tree.leaves(argument)))
 
     return jax.tree_util.Partial(run, [x if is_traced(x) else None for x in closed.consts])
-
-
-def uses_float16(program: Callable[[Tree], Tree], argument: Tree) -> bool:
-    """Whether any value in it has that narrow range, for which trainers scale the loss."""
-    jaxpr = jax.make_jaxpr(program)(argument).jaxpr
-    values = (x.aval for equation in equations(jaxpr) for x in equation.outvars)
-    return any(getattr(x, "dtype", None) == jnp.float16 for x in values)
 
 
 @jax.tree_util.register_static

@@ -10,22 +10,20 @@ import jax.numpy as jnp
 import optax
 from jax.custom_derivatives import SymbolicZero
 
+from sam_optax._guards import SetupError
 from sam_optax._guards.arguments import Scalar
-from sam_optax._guards.categories import SetupError
+from sam_optax._guards.inspection import dtypes_in
 from sam_optax._guards.named_axes import bound_axes, resolve_param_axes
-from sam_optax._numerics import Tree
-from sam_optax._numerics.arithmetic import nonzero
-from sam_optax._numerics.dtypes import is_float, widen
+from sam_optax._numerics import Tree, is_traced
+from sam_optax._numerics.arithmetic import is_float, nonzero, widen
 from sam_optax._numerics.mesh_axes import AxisName, as_local
-from sam_optax._numerics.tracing import is_traced
-from sam_optax._params.masks import Mask
-from sam_optax._params.views import with_values
+from sam_optax._params.views import Mask, with_values
 from sam_optax._training.loss import loss_and_aux
 from sam_optax._training.nnx_objects import apply_changes, arrays_of, call_on_copies
-from sam_optax._training.passes import Evaluate, Passes, check_options, on_part
-from sam_optax._training.programs import as_program, hide_constants, show_constants, uses_float16
+from sam_optax._training.programs import as_program, hide_constants, show_constants
 from sam_optax._training.subbatch import arguments_for_ascent
-from sam_optax.frame._auto_radius import auto_settings
+from sam_optax._training.value_and_grad import Evaluate, Passes, check_options, on_part
+from sam_optax.frame._steering import auto_settings
 
 
 def sharpness_aware(
@@ -123,7 +121,8 @@ def sharpness_aware(
         programs = program(fun), ascent_args and program(on_part(fun, cut))
         known_rho, traced_rho = (None, rho) if is_traced(rho) else (float(rho), None)
         climbs_first = (ascent_args or second_order) and known_rho != 0
-        waits = bool(climbs_first and uses_float16(programs[0], w))
+        # Trainers scale the loss only for the narrow range of float16.
+        waits = bool(climbs_first and "float16" in dtypes_in(programs[0], w))
         results = _with_sam_gradient(passes, known_rho, min(shares), waits)(w, programs, traced_rho)
         output, changes = show_constants(results)
         apply_changes(changes, args, kwargs)

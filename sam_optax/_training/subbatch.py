@@ -7,10 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sam_optax._guards import SetupWarning, warn
 from sam_optax._guards.arguments import check_number
-from sam_optax._guards.categories import SetupWarning, warn
-from sam_optax._numerics import Tree
-from sam_optax._numerics.tracing import is_traced
+from sam_optax._numerics import Tree, is_traced
 
 Fraction: TypeAlias = float | Literal["auto"]
 

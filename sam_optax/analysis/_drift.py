@@ -7,8 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sam_optax._guards.arguments import check_integer
-from sam_optax._numerics.arithmetic import add_scaled, scale
-from sam_optax._numerics.dtypes import widen
+from sam_optax._numerics.arithmetic import add_scaled, scale, widen
 from sam_optax._numerics.norms import norm, projection, round_off_angle, without_part_along
 from sam_optax._params.views import floats
 from sam_optax.analysis._vectors import check_concrete

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from sam_optax._guards.arguments import check_integer, check_number
-from sam_optax._params.masks import Mask
+from sam_optax._params.views import Mask
 from sam_optax.analysis._lanczos import Solver, quadrature
 from sam_optax.analysis._objective import BatchWeight, LossFn, Objective
 from sam_optax.analysis._vectors import Space, Vector, add_into, random_like

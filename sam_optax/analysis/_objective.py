@@ -14,9 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from tqdm.auto import tqdm
 
-from sam_optax._guards.categories import SingleBatchWarning, warn
-from sam_optax._numerics.dtypes import is_float, widen
-from sam_optax._params.masks import Mask
+from sam_optax._guards import SingleBatchWarning, warn
+from sam_optax._guards.inspection import dtypes_in
+from sam_optax._numerics.arithmetic import is_float, widen
+from sam_optax._params.views import Mask
 from sam_optax._training.sharpness_aware import SecondDerivativeError
 from sam_optax.analysis._vectors import Space, Vector, add_into, assemble, dots, split_of
 
@@ -194,6 +195,7 @@ class _Programs:
             # each program, and folded at compile time.
             self._loss, self._held = replay, list(map(jnp.asarray, traced.consts))
         self._splits = None, jax.tree.map(split_of, space.origin)
+        self._is_widened = space.is_widened
         self._compiled: dict[Callable, Callable] = {}
 
     def run(self, args: tuple[Any, ...], function: Callable, *vectors: Vector) -> Any:
@@ -201,6 +203,8 @@ class _Programs:
         if function not in self._compiled:
             if function is value_and_grad:
                 self._require_own_gradient(*inputs)
+                if self._is_widened:
+                    jax.eval_shape(self._require_no_narrowing, *inputs)
             try:
                 self._compiled[function] = self._compile(function, inputs)
             except TypeError:  # Forward mode is the cheaper, but a `custom_vjp` may forbid it.
@@ -215,6 +219,16 @@ class _Programs:
             return jit(function, static_argnums=0).lower(self._loss, *inputs).compile()
         # JAX would keep a static argument alive, and with it all that the loss closes over.
         return jit(partial(function, self._loss)).lower(*inputs).compile()
+
+    def _require_no_narrowing(self, data: Any, point: Vector) -> None:
+        """The backward pass shows whether the weights, and not just the data, are cast back."""
+        loss, pull_back = jax.vjp(partial(self._loss, *data), point)
+        if {"bfloat16", "float16"} & dtypes_in(lambda x: pull_back(x), loss):
+            raise TypeError(
+                "The weights reach `loss_fn` in float32, but it casts them back to 16 bits, in which"
+                " a small step from them rounds to nothing. Compute the model in float32 while"
+                " measuring."
+            )
 
     def _require_own_gradient(self, data: Any, point: Vector) -> None:
         """A loss from `sharpness_aware` shows itself only by refusing a second derivative."""

@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 
 from sam_optax._ascents.dual_norm import check_p, steepest
+from sam_optax._guards import PrecisionWarning, warn
 from sam_optax._guards.arguments import check_integer, check_number
-from sam_optax._guards.categories import PrecisionWarning, warn
 from sam_optax._numerics.arithmetic import add_scaled, nonzero, scale
 from sam_optax._numerics.norms import largest, total
-from sam_optax._params.masks import Mask
+from sam_optax._params.views import Mask
 from sam_optax.analysis._objective import (
     BatchWeight,
     LossFn,
@@ -22,7 +22,7 @@ from sam_optax.analysis._objective import (
     require_finite,
     value_and_grad,
 )
-from sam_optax.analysis._vectors import Vector, add_into, dots, norm, random_like
+from sam_optax.analysis._vectors import Vector, add_into, norm, random_like
 
 # The search runs over z in the unit ball, with ε = radius·z. Step lengths are in those units.
 _LONGEST_STEP = 16.0
@@ -80,19 +80,6 @@ def _times_radius(z: Vector, origin: Vector, rho: float, adaptive: bool) -> Vect
     return jax.tree.map(lambda x, w: rho * (jnp.abs(w) if adaptive else 1) * x, z, origin)
 
 
-def _require_no_narrowing(at: Evaluate, origin: Vector, eps: float) -> None:
-    """A loss that casts 16-bit weights back does not feel a step too small for 16 bits."""
-    loss, gradient = at(origin)
-    step = jax.tree.map(lambda g, w: 2.0**-13 * jnp.sign(g) * jnp.abs(w), gradient, origin)
-    promised = dots(gradient, [step])[0]
-    rise = at(add_into(step, [(1, origin)]))[0] - loss
-    if promised > _MARGIN * eps * max(abs(loss), 1) and rise < promised / 2:
-        raise TypeError(
-            "The weights reach `loss_fn` in float32, but it seems to cast them back to 16 bits: a"
-            " small step from them rounds to nothing. Compute the model in float32 while measuring."
-        )
-
-
 def _warn_of_round_off(
     rise: float, loss: float, slope: float, rho: float, blur: float, eps: float
 ) -> None:
@@ -131,7 +118,6 @@ def sharpness(
     bound: raise `steps` to see whether it has settled. For `p` near 1 every corner of the ball is a
     local maximum, and the search may settle well below the best. It costs
     `(restarts + 1)·(steps + 1)` gradients, and one more to check that `batches` repeats itself.
-    With 16-bit weights, two more check that the loss feels a small step from them.
 
     Args:
         loss_fn: `loss_fn(params) -> scalar`, or `loss_fn(params, batch)` with `batches`.
@@ -159,7 +145,7 @@ def sharpness(
     Raises:
         ValueError: If an option is out of range, `batches` changes between passes, or the loss or
             its gradient is not finite somewhere in the ball.
-        TypeError: If the loss is seen to cast 16-bit weights back to 16 bits.
+        TypeError: If the loss casts 16-bit weights back to 16 bits.
 
     Example:
         >>> import jax.numpy as jnp
@@ -201,8 +187,6 @@ def sharpness(
         if batches is not None and not per_batch:  # Or noise between passes would pass for a rise.
             objective.check_same_loss(base)
             objective.check_same_loss(at(origin)[0])
-        if space.is_widened:
-            _require_no_narrowing(at, origin, space.eps)
         slope = norm(gradient) if p >= 2 else float(_length(gradient, math.inf))
         highest = _ascend(evaluate, z, base, gradient, p, steps)
         for start_key in keys:

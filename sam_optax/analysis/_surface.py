@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from sam_optax._guards import warn
 from sam_optax._guards.arguments import check_integer, check_number
-from sam_optax._guards.categories import warn
-from sam_optax._numerics.dtypes import scalar_dtype
+from sam_optax._numerics.arithmetic import scalar_dtype
 from sam_optax._params.layouts import Channels, Layout, layouts, with_axes
-from sam_optax._params.masks import Mask
 from sam_optax._params.roles import roles
+from sam_optax._params.views import Mask
 from sam_optax.analysis._objective import (
     BatchWeight,
     LossFn,

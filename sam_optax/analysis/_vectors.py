@@ -8,11 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from sam_optax._numerics import arithmetic, norms
-from sam_optax._numerics.dtypes import is_float, widen
-from sam_optax._numerics.tracing import is_traced
-from sam_optax._params.masks import Mask, flags_of_mask
-from sam_optax._params.views import is_numeric
+from sam_optax._numerics import arithmetic, is_traced, norms
+from sam_optax._numerics.arithmetic import is_float, widen
+from sam_optax._params.views import Mask, flags_of_mask, is_numeric
 
 # For each leaf of the parameters: a real array, the two parts of a complex one, or None if fixed.
 Vector = list[Any]

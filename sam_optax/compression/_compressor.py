@@ -9,7 +9,7 @@ import jax
 from sam_optax._guards.arguments import check_function
 from sam_optax._numerics import Tree
 from sam_optax._numerics.mesh_axes import Axes
-from sam_optax._params.masks import Mask
+from sam_optax._params.views import Mask
 from sam_optax.compression._levels import Level
 from sam_optax.compression._weights import Weight, check_layers_are_apart, weights_of
 

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
-from sam_optax._numerics.dtypes import scalar_dtype, widen
+from sam_optax._numerics.arithmetic import scalar_dtype, widen
 from sam_optax._numerics.many_leaves import add_up
 from sam_optax._numerics.mesh_axes import Axes, as_varying, splitting_axes, varying_anywhere
 

@@ -6,9 +6,9 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from sam_optax._numerics.dtypes import scalar_dtype
+from sam_optax._numerics.arithmetic import scalar_dtype
 from sam_optax._params.layouts import Layout, with_axes
-from sam_optax._params.masks import Mask
+from sam_optax._params.views import Mask
 from sam_optax.compression._compressor import Compressor, Occasion, of_weights
 from sam_optax.compression._cutoff import magnitude_bits
 from sam_optax.compression._weights import Weight

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from sam_optax._guards.arguments import Scalar, check_number
-from sam_optax._numerics.tracing import is_traced
-from sam_optax._params.masks import Mask
+from sam_optax._numerics import is_traced
+from sam_optax._params.views import Mask
 from sam_optax.compression import _cutoff
 from sam_optax.compression._compressor import Compressor, Occasion, of_weights
 from sam_optax.compression._levels import Level

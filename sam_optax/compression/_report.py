@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from sam_optax._numerics import Tree
-from sam_optax._params.masks import Mask
-from sam_optax._params.views import floats
+from sam_optax._params.views import Mask, floats
 from sam_optax.compression._weights import weights_of
 
 

@@ -9,11 +9,10 @@ import jax
 import jax.numpy as jnp
 
 from sam_optax._guards.arguments import check_integer, check_number
-from sam_optax._numerics.arithmetic import nonzero
-from sam_optax._numerics.dtypes import flush_subnormal, widen
+from sam_optax._numerics.arithmetic import flush_subnormal, nonzero, widen
 from sam_optax._numerics.mesh_axes import Axes, splitting_axes
 from sam_optax._params.layouts import Channels, Layout, with_axes
-from sam_optax._params.masks import Mask
+from sam_optax._params.views import Mask
 from sam_optax.compression._compressor import Compressor, Occasion, of_weights, passing_gradient
 from sam_optax.compression._levels import Level
 from sam_optax.compression._weights import Weight, check_layers_are_apart

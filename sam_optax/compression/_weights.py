@@ -8,12 +8,11 @@ import jax
 import jax.numpy as jnp
 
 from sam_optax._numerics import Tree
-from sam_optax._numerics.dtypes import is_float
+from sam_optax._numerics.arithmetic import is_float
 from sam_optax._numerics.mesh_axes import Axes, splitting_axes
 from sam_optax._params.layouts import ADDED, SAY_STACKED, Layout, layouts, listing
-from sam_optax._params.masks import Mask, flags_of_mask
 from sam_optax._params.roles import full_name, has_role
-from sam_optax._params.views import is_variable
+from sam_optax._params.views import Mask, flags_of_mask, is_variable
 
 
 def weight_mask(params: Tree, stacked: Mask = None) -> Tree:

@@ -4,16 +4,15 @@
 parameters perturbed. You give the formula; the frame adds masks, schedules, `refresh`, named axes,
 the checks, and safety from non-finite batches.
 
-To read it, start at `_update.py`, which is one update from top to bottom. `_method.py` makes a
-transformation of that, and wraps each option around it:
+An update passes through three files:
 
-- `_frozen.py`, `_through.py` and `_shards.py` wrap the functions that give the gradients;
-- `_monitor.py` wraps the update's branches, to measure them and to steer by `_auto_radius.py`,
-  towards an angle that `_held_out.py` may set.
+1. `_door.py` checks what came in, and applies the options that all methods share, such as `frozen`.
+2. `_method.py` applies those of a two-gradient method, such as `start_step` and `monitor`.
+3. `_update.py` is the maths, from top to bottom. It checks nothing and reads no option.
 
-To add an option, declare it in `_options.py`, write it as a wrapper of either kind in a file of its
-own, and apply it under "The options" in `_method.py`. `momentum_sam` takes no second gradient, and
-has its own update in `_offset_method.py`: an option in `BasicOptions` must be applied there too.
+To add an option, declare it in `_options.py` and write it as a wrapper. One around the gradient
+functions, like `_through.py`, is applied in `_door.py`. One around the update, like `_monitor.py`,
+is applied in `_method.py`. `momentum_sam` has `_offset_method.py` in place of the last two files.
 """
 
 from sam_optax._guards.arguments import (
@@ -25,14 +24,13 @@ from sam_optax._guards.arguments import (
     check_schedulable,
 )
 from sam_optax._numerics import Tree
-from sam_optax._numerics.arithmetic import add_scaled, divide, scale
-from sam_optax._numerics.dtypes import scalar_dtype
-from sam_optax._params.masks import Mask
+from sam_optax._numerics.arithmetic import add_scaled, divide, scalar_dtype, scale
+from sam_optax._params.views import Mask
 from sam_optax._state import MethodState, SAMState
-from sam_optax.frame._auto_radius import Radius
 from sam_optax.frame._method import method
 from sam_optax.frame._offset_method import offset_method
 from sam_optax.frame._options import BasicOptions, Options, takes_options
+from sam_optax.frame._steering import Radius
 from sam_optax.frame._step import Step
 
 __all__ = [

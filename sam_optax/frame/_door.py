@@ -9,13 +9,14 @@ from typing import Any
 
 import jax
 
-from sam_optax._guards.categories import SetupError
+from sam_optax._guards import SetupError
+from sam_optax._guards.arguments import as_view, require_params
 from sam_optax._guards.named_axes import NamedAxes, check_local, find_axes
-from sam_optax._guards.shapes import as_view, require_params
 from sam_optax._numerics import Tree
 from sam_optax._numerics.mesh_axes import Axes, AxisName, as_local
-from sam_optax._params.masks import Mask, apply_mask
 from sam_optax._params.views import (
+    Mask,
+    apply_mask,
     floats,
     others,
     trained_weights,

@@ -11,10 +11,9 @@ from typing import Any, NamedTuple, NoReturn
 
 import jax
 
-from sam_optax._guards.arguments import check_function
+from sam_optax._guards.arguments import as_view, check_function, difference
 from sam_optax._guards.inspection import Gradient
 from sam_optax._guards.named_axes import bound_axes, check_local
-from sam_optax._guards.shapes import as_view, difference
 from sam_optax._numerics import Tree
 from sam_optax._numerics.arithmetic import conjugate, flag_unless
 from sam_optax._numerics.mesh_axes import AxisName

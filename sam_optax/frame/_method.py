@@ -15,23 +15,23 @@ from sam_optax._guards.arguments import (
     check_function,
     check_integer,
     check_schedulable,
+    check_state,
+    check_whole_model,
     value_at,
 )
 from sam_optax._guards.inspection import check_gradient_function
 from sam_optax._guards.named_axes import NamedAxes, check_state_stays_shared
-from sam_optax._guards.shapes import check_state, check_whole_model
-from sam_optax._numerics import Tree
-from sam_optax._numerics.dtypes import scalar_dtype
+from sam_optax._numerics import Tree, is_always, is_staging, is_traced
+from sam_optax._numerics.arithmetic import scalar_dtype
 from sam_optax._numerics.mesh_axes import Axes, as_copies_like
-from sam_optax._numerics.tracing import is_always, is_staging, is_traced
 from sam_optax._params.views import floats, merge, select, trained_weights, zero_gradient
 from sam_optax._state import MethodState, SAMState, first_record, make_state, with_record
-from sam_optax.frame._auto_radius import Radius, auto_settings, refuse_auto
 from sam_optax.frame._door import Frozen, Method
 from sam_optax.frame._gradients import Gradients, apply_rule
 from sam_optax.frame._monitor import monitored
 from sam_optax.frame._options import Options, takes_options
 from sam_optax.frame._perturbation import MaskedAscent, perturbed_leaves
+from sam_optax.frame._steering import Radius, auto_settings, refuse_auto
 from sam_optax.frame._step import Step
 from sam_optax.frame._through import passing_through
 from sam_optax.frame._update import Branch, Formula, Inputs, Result, one_update

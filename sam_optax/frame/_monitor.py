@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from sam_optax._ascents.protocol import Climb
+from sam_optax._ascents import Climb
 from sam_optax._guards.inspection import share_of_work
 from sam_optax._numerics import Tree
 from sam_optax._numerics.arithmetic import divide, keep_if, scale
@@ -23,8 +23,8 @@ from sam_optax._state import (
     with_record,
     without_record,
 )
-from sam_optax.frame._auto_radius import AutoRadius, Readings, steer, warmup
 from sam_optax.frame._perturbation import perturb
+from sam_optax.frame._steering import AutoRadius, Readings, steer, warmup
 from sam_optax.frame._update import Branch, Formula, Info, Inputs, Result
 
 

@@ -7,31 +7,28 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from sam_optax._guards import SetupError
 from sam_optax._guards.arguments import (
     ScalarOrSchedule,
     check_schedulable,
-    check_transformation,
-    value_at,
-)
-from sam_optax._guards.categories import SetupError
-from sam_optax._guards.named_axes import NamedAxes
-from sam_optax._guards.shapes import (
     check_state,
+    check_transformation,
     check_whole_model,
     is_shaped_like,
+    value_at,
 )
+from sam_optax._guards.named_axes import NamedAxes
 from sam_optax._numerics import Tree
-from sam_optax._numerics.arithmetic import add_scaled
-from sam_optax._numerics.dtypes import is_float, scalar_dtype, widen
+from sam_optax._numerics.arithmetic import add_scaled, is_float, scalar_dtype, widen
 from sam_optax._numerics.mesh_axes import wide_mean
 from sam_optax._numerics.norms import norm
 from sam_optax._params.views import floats, is_none, merge, others, select
 from sam_optax._state import is_offset, make_state, memory_of, method_states, with_memory
-from sam_optax.frame._auto_radius import refuse_auto
 from sam_optax.frame._door import Frozen, Method
 from sam_optax.frame._gradients import Gradients
 from sam_optax.frame._options import BasicOptions, takes_options
 from sam_optax.frame._perturbation import perturbed_leaves
+from sam_optax.frame._steering import refuse_auto
 from sam_optax.frame._step import Step
 
 NO_ASCENT = (

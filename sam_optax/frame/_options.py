@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypedDict, TypeVar
 
 from sam_optax._numerics.mesh_axes import AxisName
-from sam_optax._params.masks import Mask
+from sam_optax._params.views import Mask
 from sam_optax.frame._door import Method
 
 Given = ParamSpec("Given")

@@ -7,21 +7,27 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from sam_optax._ascents import Climb, climb_of
 from sam_optax._ascents.dual_norm import dual_norm_ascent
-from sam_optax._ascents.protocol import Climb, climb_of
+from sam_optax._guards import SetupError
 from sam_optax._guards.arguments import ScalarOrSchedule, check_schedulable, value_at
-from sam_optax._guards.categories import SetupError
 from sam_optax._guards.named_axes import resolve_param_axes
 from sam_optax._numerics import Tree
-from sam_optax._numerics.arithmetic import add_scaled, flag_unless, keep_if, scale
-from sam_optax._numerics.dtypes import is_float, scalar_dtype, widen
+from sam_optax._numerics.arithmetic import (
+    add_scaled,
+    flag_unless,
+    is_float,
+    keep_if,
+    round_without_bias,
+    scalar_dtype,
+    scale,
+    widen,
+)
 from sam_optax._numerics.mesh_axes import Axes, AxisName
 from sam_optax._numerics.norms import norm
-from sam_optax._numerics.rounding import round_without_bias
-from sam_optax._params.masks import Mask, apply_mask
-from sam_optax._params.views import floats, is_none, merge, others, select
+from sam_optax._params.views import Mask, apply_mask, floats, is_none, merge, others, select
 from sam_optax._state import PerturbationState, method_states
-from sam_optax.frame._auto_radius import refuse_auto
+from sam_optax.frame._steering import refuse_auto
 
 GradFn = Callable[[Tree], Tree]
 

@@ -6,8 +6,7 @@ import jax
 
 from sam_optax._guards.arguments import ScalarOrSchedule, value_at
 from sam_optax._numerics import Tree, norms
-from sam_optax._numerics.arithmetic import add_scaled, keep_if
-from sam_optax._numerics.dtypes import cast_like
+from sam_optax._numerics.arithmetic import add_scaled, cast_like, keep_if
 from sam_optax._numerics.mesh_axes import Axes
 
 

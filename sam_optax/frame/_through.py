@@ -6,11 +6,10 @@ from typing import Any
 
 import jax
 
+from sam_optax._guards.arguments import as_view
 from sam_optax._guards.compress import check_gradient_flows, check_same_kind
-from sam_optax._guards.shapes import as_view
 from sam_optax._numerics import Tree
-from sam_optax._numerics.arithmetic import conjugate
-from sam_optax._numerics.dtypes import cast_like
+from sam_optax._numerics.arithmetic import cast_like, conjugate
 from sam_optax._numerics.mesh_axes import Axes, as_local
 from sam_optax._params.views import floats, merge, select
 from sam_optax.frame._gradients import Base, Gradients

@@ -12,13 +12,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from sam_optax._ascents.protocol import Climb
+from sam_optax._ascents import Climb
 from sam_optax._guards.named_axes import NamedAxes
-from sam_optax._numerics import Tree
+from sam_optax._numerics import Tree, choose
 from sam_optax._numerics.arithmetic import flag_unless, keep_if
 from sam_optax._numerics.mesh_axes import Axes, batch_mean, wide_mean
 from sam_optax._numerics.norms import norm, projection
-from sam_optax._numerics.tracing import choose
 from sam_optax._params.views import merge
 from sam_optax.frame._gradients import Gradients
 from sam_optax.frame._perturbation import perturb

@@ -15,13 +15,13 @@ ROOT = Path(__file__).parents[2]
 LAYERS = [
     "_numerics",
     "_params",
+    "_state",
     "_guards",
     "_ascents",
     "compression",
     "frame",
     "_methods",
     "_training",
-    "_setup",
 ]
 
 
@@ -35,7 +35,9 @@ def imports(path):
 
 def test_imports_point_one_way():
     for i, layer in enumerate(LAYERS):
-        for path in (ROOT / "sam_optax" / layer).glob("*.py"):
+        paths = [*(ROOT / "sam_optax").glob(f"{layer}/*.py"), *ROOT.glob(f"sam_optax/{layer}.py")]
+        assert paths
+        for path in paths:
             assert {name[0] for name in imports(path)} <= set(LAYERS[: i + 1]), path
 
 

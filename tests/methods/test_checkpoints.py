@@ -18,7 +18,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import sam_optax
-from sam_optax.frame._held_out import HeldOutState
+from sam_optax._state import HeldOutState
 from tests import problem, reference
 from tests.family import BY_NAME, METHODS, RHO, assert_follows, each, every_method
 from tests.fixtures import FOLDER, ORBAX, PERTURBATION, SAVED_AT, fixture_path, fresh

@@ -148,7 +148,7 @@ def test_a_cheap_ascent_cuts_the_preprocessed_batch(presets):
 def test_a_task_reports_its_losses_on_preprocessed_data(way, name, presets, monkeypatch):
     losses, report = [], sam_optax.report_losses
     monkeypatch.setattr(
-        "sam_optax._keras.reports.report_losses",
+        "sam_optax._keras.fit.report_losses",
         lambda state, *both: losses.append(both) or report(state, *both),
     )
     trainer = way(load(presets / name), sam_optax.sam("held_out"), ascent_fraction="auto")

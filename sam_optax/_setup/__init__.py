@@ -1,1 +1,0 @@
-"""`check_setup`: the real step, run a few times, for what no trace can show."""
