@@ -158,4 +158,5 @@ def _step(
         gradient = method.gradient(model_loss, params, batch, settings)
         updates, state = tx.update(gradient, state, params)
         return optax.apply_updates(params, updates), state
-    return sam_optax.step(tx, model_loss, params, state, batch, refresh=refresh)[:2]
+    switch = refresh if method.extra_gradients else None  # With one gradient there is no refresh.
+    return sam_optax.step(tx, model_loss, params, state, batch, refresh=switch)[:2]

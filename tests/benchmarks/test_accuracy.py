@@ -85,6 +85,17 @@ def test_reported_gradients_are_those_taken(method, monkeypatch):
     assert arms.Outcome(run, [Measurement(steps, 0, 0, 0, 0)]).gradients() == len(calls)
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize("method", METHODS)
+def test_every_method_takes_a_step(method, monkeypatch):
+    monkeypatch.setitem(TASKS, "tiny", replace(TINY, model=MLP((4,), layer_norm=True)))
+    run = replace(RUN, method=method, rho=0.1, k=4)
+    trainer = training.Trainer(run)
+    before = as_matrix(trainer.weights())
+    trainer.step(next(training.batches(run)), run.refreshes(0))
+    assert np.abs(as_matrix(trainer.weights()) - before).max() > 1e-4
+
+
 def test_stopping_early_returns_the_best_validation_epoch(monkeypatch):
     scores, seen = iter([10.0, 30.0, 20.0]), []
 
