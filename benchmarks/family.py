@@ -27,7 +27,7 @@ FAMILY_ARMS = (
 
 def tables(store: Store, tasks: Sequence[str]) -> str:
     """Returns one Markdown table for each task, less SAM-ON where there is no norm layer."""
-    return "\n\n".join(comparison.tables(store, [task], arms(task), "family") for task in tasks)
+    return "\n\n".join(comparison.tables(store, [task], arms(task)) for task in tasks)
 
 
 def arms(task: str) -> list[Arm]:

@@ -150,7 +150,7 @@ def table(results: dict[str, dict[str, Any]]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cases", nargs="*", choices=WIDTHS, default=list(WIDTHS))
+    parser.add_argument("--cases", nargs="*", choices=WIDTHS, default=["2.5M"])
     parser.add_argument("--results", type=Path, default=PUBLISHED, help="a JSON file to resume")
     arguments = parser.parse_args()
     path = arguments.results

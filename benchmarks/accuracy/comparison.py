@@ -8,20 +8,16 @@ from tqdm import tqdm
 from benchmarks.accuracy.arms import MAIN_ARMS, SAM, Arm, Outcome, evaluate
 from benchmarks.accuracy.store import Store
 from benchmarks.accuracy.tasks import TASKS
-from benchmarks.accuracy.training_time import training_seconds
 from benchmarks.common.tables import markdown, mean_and_spread
 
 
-def tables(
-    store: Store, tasks: Sequence[str], arms: Sequence[Arm] = MAIN_ARMS, name: str = "main"
-) -> str:
-    """Returns one Markdown table for each task. `name` tells these arms' timings from others'."""
-    header = "Arm", "Tuned", "Test accuracy (%)", "Gradients", "Time (s)", "Sharpness"
+def tables(store: Store, tasks: Sequence[str], arms: Sequence[Arm] = MAIN_ARMS) -> str:
+    """Returns one Markdown table for each task."""
+    header = "Arm", "Tuned", "Test accuracy (%)", "Gradients", "Sharpness"
     sections = []
     for task in tasks:
         outcomes = [evaluate(store, task, arm) for arm in tqdm(arms, task, disable=store.read_only)]
-        seconds = training_seconds(store, f"{name}-{task}", outcomes)
-        rows = map(_row, arms, outcomes, seconds)
+        rows = map(_row, arms, outcomes)
         sections.append(f"### {task}\n\n{markdown(header, rows)}")
     return "\n\n".join(sections)
 
@@ -69,7 +65,7 @@ def figure(store: Store, tasks: Sequence[str]) -> Figure:
     return result
 
 
-def _row(arm: Arm, outcome: Outcome, seconds: float) -> list[str]:
+def _row(arm: Arm, outcome: Outcome) -> list[str]:
     setting = "lr" if arm.tunes == "learning_rate" else arm.tunes
     epoch = outcome.values("steps").mean() / TASKS[outcome.run.task].steps_per_epoch
     return [
@@ -77,6 +73,5 @@ def _row(arm: Arm, outcome: Outcome, seconds: float) -> list[str]:
         f"{setting} {getattr(outcome.run, arm.tunes):g}" + arm.stop_early * f", epoch {epoch:.0f}",
         mean_and_spread(outcome.values("test")),
         f"{outcome.gradients():,.0f}",
-        f"{seconds:.2f}",
         f"{outcome.values('sharpness').mean():.3f}",
     ]

@@ -25,6 +25,16 @@ SCORES = {
     "Log loss": ("log loss", 2),
     "Calibration error (points)": ("calibration", 1),
 }
+# The gradients of a step. A cheap ascent takes two on a sixteenth of the batch.
+GRADIENTS = {
+    "sgd": 1,
+    "sam": 2,
+    "asam": 2,
+    "looksam": 1.2,
+    "momentum_sam": 1,
+    "recommended": 1.125,
+    "auto": 1.125,
+}
 
 
 def on_test(records: Records, arm: Arm, score: str = "accuracy") -> np.ndarray:
@@ -51,25 +61,26 @@ def _chosen(arm: Arm) -> str:
 
 
 def table(records: Records) -> str:
-    """Only what has been measured."""
+    """Only what has been measured. The cost is in gradients, unless the epochs were timed."""
     seconds, found = records.saved().get(runs.SECONDS, {}), saved_arms(records)
 
     def cell(arm: Arm, score: str, digits: int) -> str:
         values = on_test(records, arm, score)
         return mean_and_spread(values, digits) if len(values) > 1 else f"{values[0]:.{digits}f}"
 
-    def time(x: Settings) -> str:
-        if x.method not in seconds:
-            return ""
-        total = x.epochs * seconds[x.method]
-        return f"{total:.0f} s ({total / found[0].settings.epochs / seconds['sgd']:.2f} ×)"
+    def cost(x: Settings) -> str:
+        length = x.epochs / found[0].settings.epochs
+        if not seconds:
+            return f"{length * GRADIENTS[x.method]:g}"
+        ratio = length * seconds[x.method] / seconds["sgd"]
+        return f"{x.epochs * seconds[x.method]:.0f} s ({ratio:.2f} ×)"
 
     rows = [
-        [arm.title, _chosen(arm), *(cell(arm, *x) for x in SCORES.values()), time(arm.settings)]
+        [arm.title, _chosen(arm), *(cell(arm, *x) for x in SCORES.values()), cost(arm.settings)]
         for arm in found
         if len(on_test(records, arm))
     ]
-    return markdown(["Arm", "Settings", *SCORES, "Time"], rows)
+    return markdown(["Arm", "Settings", *SCORES, "Time" if seconds else "Gradients, × SGD's"], rows)
 
 
 def tables(folder: Path = PUBLISHED) -> dict[str, str]:
@@ -92,7 +103,8 @@ def fill(
         for seed in seeds:
             result(replace(arm.settings, seed=seed))
         done.append(arm.settings)
-    runs.epoch_seconds(records, load, {x.method: x for x in reversed(done)}.values())
+    if model != "small":
+        runs.epoch_seconds(records, load, {x.method: x for x in reversed(done)}.values())
 
 
 def main(argv: Sequence[str] | None = None) -> None:

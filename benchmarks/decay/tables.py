@@ -11,6 +11,7 @@ from benchmarks.common.tables import markdown, mean_and_spread
 from benchmarks.decay import arms
 
 LOSSES = {"Loss": "loss", "4 bits": "4 bits", "In groups": "groups", "3 bits": "3 bits"}
+RISES = "The four rises from Loss, against AdamW's"
 # A seed's arms are compared at the new loss that its AdamW reaches when fine-tuned at this rate.
 GOAL_RATE = 3e-4
 PICTURED = "AdamW", "Longer decay", "Longer, twice the rate", "SAM, 0.2", "SAM, 0.5"
@@ -53,11 +54,11 @@ def _table(store: Store, size: str) -> str:
     def row(name: str) -> list[str]:
         own, plain = by_arm[name].mean(axis=1), by_arm["AdamW"].mean(axis=1)
         changes = (own[1:] - own[0]) / (plain[1:] - plain[0]) - 1
-        notes = [f"{own[0] - plain[0]:+.3f}", *(f"{change:+.0%}" for change in changes)]
-        cells = zip(by_arm[name], notes, strict=True)
-        return [name, *(f"{mean_and_spread(seeds, 3)} ({note})" for seeds, note in cells)]
+        cells = [mean_and_spread(seeds, 3) for seeds in by_arm[name]]
+        return [name, *cells, ", ".join(f"{change:+.0%}" for change in changes)]
 
     rate = arms.tuned_base(store, size).learning_rate
     radii = " and ".join(f"{arms.tuned_radius(store, size, x)} for {x}" for x in arms.TUNED)
     tuned = f"Validation data chose a learning rate of {rate}, and radii of {radii}."
-    return f"{tuned}\n\n{markdown(['Decay', *LOSSES, 'Fine-tuned'], list(map(row, results)))}"
+    header = "Decay", *LOSSES, "Fine-tuned", RISES
+    return f"{tuned}\n\n{markdown(header, map(row, results))}"

@@ -23,6 +23,12 @@ _COLLECTIVES = {
     "all-reduce": "All-reduces of gradients",
     "scalar all-reduce": "All-reduces of scalars",
 }
+_LEGEND = (
+    "Traffic is the bytes that kernels other than matrix products read and write, and peak is XLA's"
+    " plan of the memory, both in copies of the parameters. A branch shows the leaves that it"
+    " copies in place of a peak. Plain JAX is the same formula with no guard against overflow or"
+    " NaN; for `sam` it is `optax.contrib.sam` in opaque mode."
+)
 _RARE_COLLECTIVES = ("all-to-all", "collective-permute")
 # The steps of one period of each method.
 _PERIODS = {
@@ -71,6 +77,19 @@ def kernels(results: Sequence[Result]) -> str:
     return f"{caption}\n\n{markdown(['Kernels, traffic, peak', *header], rows)}"
 
 
+def memory(results: Sequence[Result]) -> str:
+    """The peak of each method's dearest step as a multiple of AdamW's, with a column a model."""
+
+    def cell(result: Result, names: Sequence[str]) -> str:
+        peak = max(result["ours"][name]["peak"] for name in names)
+        return f"{peak / result['ours'][BASE]['peak']:.2f}"
+
+    methods = _PERIODS | {ARMS["counter"].title: ["counter"]}
+    rows = [[title, *(cell(x, names) for x in results)] for title, names in methods.items()]
+    titles = [f"{x['title']} ({x['parameters'] / 1e6:.1f}M parameters)" for x in results]
+    return markdown([f"Peak on the {results[0]['card']}, × AdamW's", *titles], rows)
+
+
 def collectives(result: Result) -> str:
     found = [(title, Counts(result["ours"][name][part])) for title, name, part in _rows(result)]
     kinds = _COLLECTIVES | {k: k for k in _RARE_COLLECTIVES if any(x[k] for _, x in found)}
@@ -107,9 +126,11 @@ def tables(saved: Result) -> dict[str, str]:
     for x in [x for x in alone if x["plain"]] or alone:
         groups.setdefault((x["model"], x["tokens"]), []).append(x)
     whole = [x for x in alone if x["model"] == alone[0]["model"] and len(x["ours"]) == len(ARMS)]
+    each_model = [group[0] for group in groups.values() if len(group[0]["ours"]) == len(ARMS)]
     version = f"Compiled by JAX {saved['jax']}."
     return {
-        "kernels": "\n\n".join([version, *map(kernels, groups.values())]),
+        "kernels": "\n\n".join([version, _LEGEND, *map(kernels, groups.values())]),
+        "memory": f"{version}\n\n{memory(each_model)}" if each_model else "",
         "bounds": bounds(whole) if whole else "",
         "collectives": "\n\n".join(collectives(x) for x in saved["settings"] if x not in alone),
     }
@@ -118,4 +139,4 @@ def tables(saved: Result) -> dict[str, str]:
 def published(path: Path = PUBLISHED) -> dict[str, str]:
     if path.exists():
         return tables(json.loads(path.read_text()))
-    return dict.fromkeys(["kernels", "bounds", "collectives"], "No counts are saved.")
+    return dict.fromkeys(["kernels", "memory", "bounds", "collectives"], "No counts are saved.")

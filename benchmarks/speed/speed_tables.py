@@ -7,13 +7,13 @@ import numpy as np
 
 from benchmarks.common import timing
 from benchmarks.common.tables import markdown
-from benchmarks.speed import microbatch_steps, steps
+from benchmarks.speed import cheap_steps, microbatch_steps, steps
 
 Results = Mapping[str, Any]
 MODELS = {"mlp": "MLP", "cnn": "CNN", "vit": "ViT"}
-TITLES = {**MODELS, "mlp1024": "MLP, batches of 1,024"}
+TITLES = {**MODELS, "mlp1024": "MLP, batches of 1,024", "leaves": "182 small leaves"}
 # These take one gradient a step, so their yardstick is the base step and not SAM's.
-ONE_GRADIENT = ("momentum_sam", "sam, before start_step", "looksam, before start_step")
+ONE_GRADIENT = ("sam, before start_step", "looksam, before start_step")
 
 
 def time_ratio(arms: Results, name: str, base: str) -> str:
@@ -83,24 +83,6 @@ def _microbatches(sections: Mapping[str, Results]) -> str:
     return markdown(header, rows)
 
 
-def _scaling(wide: Results, deep: Results) -> str:
-    def growth(arms: Results, name: str, field: str) -> str:
-        return f"{arms[f'{name} ×10'][field] / arms[name][field]:.1f}"
-
-    rows = [
-        [
-            name,
-            time_ratio(wide, f"{name} ×10", name),
-            growth(wide, name, "peak_bytes"),
-            growth(deep, name, "compile_seconds") if name in deep else "",
-        ]
-        for name in wide
-        if not name.endswith("×10")
-    ]
-    header = "Arm", "Time, 10 × parameters", "Memory, 10 × parameters", "Compiling, 10 × leaves"
-    return markdown(header, rows)
-
-
 def _adapters(sections: Mapping[str, Results]) -> str:
     rows = [
         [
@@ -128,18 +110,16 @@ def tables(results: Results) -> dict[str, str]:
         return {name: results[name]["arms"] for name in names if name in results}
 
     made = {}
-    core, family = list(steps.core_recipes()), list(steps.family_recipes())
-    if models := sections(*MODELS):
+    core, family = [*cheap_steps.recipes() | steps.core_recipes()], [*steps.family_recipes()]
+    if models := sections(*MODELS, "mlp1024"):
         made["step-time"] = _by_model(models, [*core, "looksam, counter, own conv"], _core_cell)
+    if models := sections(*MODELS):
         made["memory"] = _by_model(models, core[1:], _memory_cell)
-        made["compile-time"] = _by_model(models, core, _compile_cell)
+    if models := sections(*MODELS, "leaves"):
+        made["compile-time"] = _by_model(models, [*core, "look_layer_sam"], _compile_cell)
     if models := sections(*(f"{model}-family" for model in MODELS)):
         made["family-time"] = _by_model(models, family, _family_cell)
         made["family-memory"] = _by_model(models, family, _memory_cell)
-    if models := sections(*(f"{model}-auto" for model in TITLES)):
-        names = list(next(iter(models.values())))
-        made["auto-time"] = _by_model(models, names, _core_cell)
-        made["auto-compile-time"] = _by_model(models, names, _compile_cell)
     if models := sections(*(f"{model}-step" for model in MODELS)):
         made["step-by-hand"] = _by_model(models, ["sam"], _step_cell)
     if models := sections(*(f"{model}-microbatches" for model in MODELS)):
@@ -147,8 +127,6 @@ def tables(results: Results) -> dict[str, str]:
     if models := sections(*(f"{model}-cram" for model in MODELS)):
         crams = list(steps.cram_recipes())[1:]
         made["cram-time"] = _by_model(models, crams, lambda arms, x: time_ratio(arms, x, "sam"))
-    if len(scaling := sections("parameters", "leaves")) == 2:
-        made["scaling"] = _scaling(*scaling.values())
     if adapters := sections("linen", "nnx", "frozen"):
         made["adapters"] = _adapters(adapters)
     if sharded := sections("m-sharpness", "fsdp"):

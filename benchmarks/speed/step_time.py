@@ -10,6 +10,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+import sam_optax
 from benchmarks.common import timing
 from benchmarks.common.models import CNN, MLP, ViT
 from benchmarks.common.saving import RESULTS, save
@@ -30,7 +31,7 @@ BATCH_SIZE, LARGE_BATCH_SIZE = 128, 1024
 WIDE_MLP = MLP((1024,) * 3, layer_norm=True)
 SMALL_CNN = CNN((16, 32), hidden=32)
 SMALL_VIT = ViT(patch=7, width=96, depth=4, heads=4, mlp_width=384)
-SCALING_ARMS = ("base", "sam", "looksam, counter", "looksam, static")
+DEEP_MLP = MLP((32,) * 45, layer_norm=True)
 
 
 def compile_arms(model: Any, recipes: Mapping[str, Recipe], suffix: str = "") -> dict[str, Arm]:
@@ -40,7 +41,7 @@ def compile_arms(model: Any, recipes: Mapping[str, Recipe], suffix: str = "") ->
 
 
 def core_arms(model: Any) -> dict[str, Arm]:
-    recipes = steps.core_recipes()
+    recipes = cheap_steps.recipes() | steps.core_recipes()
     arms = compile_arms(model, recipes)
     if isinstance(model, CNN):
         counter = {"looksam, counter": recipes["looksam, counter"]}
@@ -60,10 +61,11 @@ def cram_arms(model: Any) -> dict[str, Arm]:
     return compile_arms(model, steps.cram_recipes())
 
 
-def scaling_arms(model: Any, ten_times: Any, *more: str) -> dict[str, Arm]:
-    known = steps.core_recipes() | steps.cram_recipes()
-    recipes = {name: known[name] for name in (*SCALING_ARMS, *more)}
-    return compile_arms(model, recipes) | compile_arms(ten_times, recipes, " ×10")
+def many_leaves_arms() -> dict[str, Arm]:
+    known = steps.core_recipes() | cheap_steps.recipes()
+    names = "base", "sam", cheap_steps.RECOMMENDED, "contrib, opaque", "looksam, counter"
+    layerwise = {"look_layer_sam": steps.chained(sam_optax.look_layer_sam(steps.RHO))}
+    return compile_arms(DEEP_MLP, {name: known[name] for name in names} | layerwise)
 
 
 def on_mlp(build: Callable[..., dict[str, Arm]]) -> dict[str, Arm]:
@@ -93,13 +95,11 @@ SECTIONS: dict[str, tuple[Callable[[], dict[str, Arm]], int]] = {
     "mlp": (functools.partial(core_arms, WIDE_MLP), 30),
     "cnn": (functools.partial(core_arms, SMALL_CNN), 30),
     "vit": (functools.partial(core_arms, SMALL_VIT), 10),
+    "mlp1024": (functools.partial(cheap_arms, WIDE_MLP, LARGE_BATCH_SIZE), 8),
+    "leaves": (many_leaves_arms, 0),
     "mlp-family": (functools.partial(family_arms, WIDE_MLP), 20),
     "cnn-family": (functools.partial(family_arms, SMALL_CNN), 15),
     "vit-family": (functools.partial(family_arms, SMALL_VIT), 4),
-    "mlp-auto": (functools.partial(cheap_arms, WIDE_MLP, BATCH_SIZE), 15),
-    "cnn-auto": (functools.partial(cheap_arms, SMALL_CNN, BATCH_SIZE), 15),
-    "vit-auto": (functools.partial(cheap_arms, SMALL_VIT, BATCH_SIZE), 12),
-    "mlp1024-auto": (functools.partial(cheap_arms, WIDE_MLP, LARGE_BATCH_SIZE), 8),
     "mlp-step": (functools.partial(step_arms, WIDE_MLP), 20),
     "cnn-step": (functools.partial(step_arms, SMALL_CNN), 20),
     "vit-step": (functools.partial(step_arms, SMALL_VIT), 10),
@@ -108,22 +108,24 @@ SECTIONS: dict[str, tuple[Callable[[], dict[str, Arm]], int]] = {
     "mlp-cram": (functools.partial(cram_arms, WIDE_MLP), 20),
     "cnn-cram": (functools.partial(cram_arms, SMALL_CNN), 15),
     "vit-cram": (functools.partial(cram_arms, SMALL_VIT), 5),
-    "parameters": (
-        functools.partial(scaling_arms, WIDE_MLP, MLP((3620,) * 3, True), "cram, prune"),
-        3,
-    ),
-    "leaves": (functools.partial(scaling_arms, MLP((32,) * 4, True), MLP((32,) * 45, True)), 6),
     "linen": (functools.partial(on_mlp, adapter_steps.linen_arms), 20),
     "nnx": (nnx_arms, 20),
     "frozen": (lora_steps.arms, 20),
     "m-sharpness": (functools.partial(on_mlp, sharded_steps.m_sharpness_arms), 15),
     "fsdp": (functools.partial(on_mlp, sharded_steps.fsdp_arms), 15),
 }
+PUBLISHED_SECTIONS = ("mlp", "cnn", "vit", "mlp1024", "leaves")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
-    parser.add_argument("--sections", nargs="+", choices=SECTIONS, default=list(SECTIONS))
+    parser.add_argument(
+        "--sections",
+        nargs="+",
+        choices=SECTIONS,
+        default=PUBLISHED_SECTIONS,
+        help="default: the manual's",
+    )
     parser.add_argument("--rounds", type=int, help="timed rounds; each section has its default")
     parser.add_argument(
         "--results", type=Path, help="a JSON file to save to; sections already in it are not rerun"

@@ -126,7 +126,7 @@ def chained(method: optax.GradientTransformation, refreshes: Sequence[bool] = ()
 
 
 def core_recipes() -> dict[str, Recipe]:
-    """The base optimiser, Optax's SAM in both modes, and this project's SAM and LookSAM."""
+    """The base optimiser, Optax's SAM in both modes, and SAM, LookSAM and Momentum-SAM."""
     adversary = optax.chain(optax.contrib.normalize(), optax.sgd(RHO))
     contrib = functools.partial(optax.contrib.sam, base_optimizer(), adversary)
     looksam = functools.partial(sam_optax.looksam, RHO, k=PERIOD)
@@ -139,6 +139,7 @@ def core_recipes() -> dict[str, Recipe]:
         "looksam, counter": chained(looksam()),
         "looksam, static": chained(looksam(), STATIC_REFRESH),
         "looksam, static, bfloat16": chained(looksam(g_v_dtype="bfloat16"), STATIC_REFRESH),
+        "momentum_sam": Recipe(sam_optax.momentum_sam(base_optimizer(), RHO)),
     }
 
 
@@ -154,7 +155,6 @@ def family_recipes() -> dict[str, Recipe]:
         "usam": chained(sam_optax.usam(RHO)),
         "sam, SAM-ON": chained(sam_optax.sam(RHO, mask=sam_optax.normalization_mask)),
         "multistep_sam, 2 steps": chained(sam_optax.multistep_sam(RHO, steps=2)),
-        "momentum_sam": Recipe(sam_optax.momentum_sam(base_optimizer(), RHO)),
         "sam, before start_step": chained(sam_optax.sam(RHO, start_step=never)),
         "looksam, before start_step": chained(sam_optax.looksam(RHO, start_step=never)),
     }

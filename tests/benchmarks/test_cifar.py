@@ -165,5 +165,5 @@ def test_a_wide_table_shows_only_what_was_measured(tmp_path):
     path, key = tmp_path / "wrn-16-4-on-1-card.json", runs.key(train.Settings(seed=1))
     path.write_text(json.dumps({key: {"test": {"last": scores}}}))
     assert table.table(Records(path)).splitlines()[2:] == [
-        "| SAM | rate 0.5, decay 0.0005, `rho=0.2` | 12.3 | 1.00 | 2.0 |  |"
+        "| SAM | rate 0.5, decay 0.0005, `rho=0.2` | 12.3 | 1.00 | 2.0 | 2 |"
     ]

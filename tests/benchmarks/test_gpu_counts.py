@@ -137,7 +137,8 @@ def test_a_plain_formula_trains_as_ours_does(name, monkeypatch):
 def test_saved_counts_become_tables_and_bounds(tmp_path):
     def arm(milliseconds):
         operations = count_tables.CARDS["H100"].operations_per_second * milliseconds / 1000
-        return {"peak": 1800, "outside": {"kernels": 7, "traffic": 1000, "operations": operations}}
+        outside = {"kernels": 7, "traffic": 1000, "operations": operations}
+        return {"peak": 900 * milliseconds, "outside": outside}
 
     ours = {name: arm(2 if name in ("sam", "refresh") else 1) for name in ARMS}
     alone = {"card": "H100", "model": "m", "layout": "one", "tokens": 64, "title": "M"}
@@ -147,6 +148,7 @@ def test_saved_counts_become_tables_and_bounds(tmp_path):
     path.write_text(json.dumps({"jax": "1", "settings": [alone, alone | {"layout": "fsdp"}]}))
     tables = count_tables.published(path)
     assert "| `sam` | 7, 2.5, 4.5 | 7, 2.5, 4.5 |" in tables["kernels"]
+    assert "| LookSAM-5 | 2.00 |\n| `momentum_sam` | 1.00 |" in tables["memory"]
     assert "| H100 | 64 | 1.00 | +1.00 (2.00 ×) | +0.20 (1.20 ×) |" in tables["bounds"]
     assert "eight H100s under FSDP" in tables["collectives"]
 
