@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -103,14 +103,6 @@ def step(
     return params, state, (value, aux) if has_aux else value
 
 
-class Plan(NamedTuple):
-    """Call `checked_update`, and then read the `Outputs` in `gradients.reply.aux`."""
-
-    grads: Tree  # With a cheap ascent, only a stand-in.
-    gradients: Gradients
-    keywords: dict[str, Any]
-
-
 def plan_step(
     tx: optax.GradientTransformation,
     loss: Loss,
@@ -122,8 +114,11 @@ def plan_step(
     *,
     needs_grads: bool = False,
     model_state: tuple = (),
-) -> Plan:
-    """`needs_grads` asks for true `grads` even with a cheap ascent. `jit` drops them if unused."""
+) -> tuple[Tree, Gradients, dict[str, Any]]:
+    """What to give `checked_update`. After that, the `Outputs` are in `gradients.reply.aux`.
+
+    With a cheap ascent the first result is only zeros in place of `g`, unless `needs_grads`.
+    """
     axes, w, keywords = bound_axes(loss.axis_name), trained_weights(params), dict(keywords)
     whole: Gradient = functools.partial(loss.gradient, args=args)
     cheap = cost = None
@@ -160,11 +155,11 @@ def plan_step(
             refuse_unused(name)
     stand_ins = {"value", "grad"} - keywords.keys()
     if cheap and not needs_grads and not is_used(stand_ins, tx, zeros, state, params, given):
-        return Plan(zeros, gradients, given)
+        return zeros, gradients, given
 
     view, outputs = whole(as_local(w, axes))
     local, mean = merge(view, zeros), merge(batch_mean(view, axes), zeros)
     given |= {"value": batch_mean(outputs.loss, axes), "grad": mean, **keywords}
     reply.aux = None if cheap else outputs
     # A method averages for itself, after each shard has made its own perturbation.
-    return Plan(local if method_states(state) else mean, gradients, given)
+    return local if method_states(state) else mean, gradients, given

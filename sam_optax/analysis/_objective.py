@@ -225,9 +225,9 @@ class _Programs:
         loss, pull_back = jax.vjp(partial(self._loss, *data), point)
         if {"bfloat16", "float16"} & dtypes_in(lambda x: pull_back(x), loss):
             raise TypeError(
-                "The weights reach `loss_fn` in float32, but it casts them back to 16 bits, in which"
-                " a small step from them rounds to nothing. Compute the model in float32 while"
-                " measuring."
+                "The weights reach `loss_fn` in float32, but it casts them back to 16 bits, in"
+                " which a small step from them rounds to nothing. Compute the model in float32"
+                " while measuring."
             )
 
     def _require_own_gradient(self, data: Any, point: Vector) -> None:
