@@ -174,6 +174,20 @@ def both_gradients(w, grad_fns, rho, ascent, mask, through=lambda x: (x, 1.0)):
     return g, np.mean(g_s, axis=0)
 
 
+def measures(w, grad_fn, rho):
+    """What `metrics` says of one step of SAM. A cheap ascent is measured on its own rows."""
+    own = getattr(grad_fn, "ascent", grad_fn)
+    top = w + rho * dual(own(w))
+    g, g_s = own(w), own(top)
+    return {
+        "radius": rho,
+        "angle": np.arctan2(norm(orthogonal(g_s, g)), g_s @ dual(g)),
+        "growth": norm(g_s) / norm(g),
+        "relative_radius": rho / norm(w[g != 0]),
+        "gradient_norm": norm(g if own is grad_fn else grad_fn(top)),
+    }
+
+
 def sam(rho, *, ascent=None, mask=1.0, start_step=0, rule=lambda g, g_s: g_s):
     ascent, clock = ascent or Ascent(), itertools.count()
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from numpy.linalg import norm
 
 import sam_optax
 from tests import problem, reference
@@ -65,19 +66,29 @@ def test_trajectory_with_a_cheap_ascent_and_another_angle(shards):
     assert_is_sam_s_path(long_run(tx, step)[0], wanted)
 
 
+def shares_of_the_limits(tx, state, angle, steps):
+    """On each step, the larger of the measure over its target and of `‖ε̂‖` over `‖w‖/4`.
+
+    The weights and the batch stay as they are, so by the guide's rule this comes to rest at 1.
+    """
+    grad_fn, params = problem.grad_fn(problem.batch(0)), problem.params()
+
+    def step(state, _):
+        state = tx.update(None, state, params, grad_fn=grad_fn)[1]
+        return state, sam_optax.metrics(state)
+
+    log = jax.lax.scan(step, state, length=steps)[1]
+    measure = log["angle"] + abs(np.log(np.where(log["growth"] > 0, log["growth"], 1))) / 3
+    return np.maximum(measure / angle, log["relative_radius"] / 0.25)
+
+
 @each_thoroughly([method for method in METHODS if not method.wraps and method.name != "cram"])
 def test_every_method_finds_its_range_from_below(method):
-    tx = method.optimizer(optax.sgd(0.01), rho=AUTO)
-    step, params, angles = jax.jit(problem.make_step(tx)), problem.params(), []
-    state = tx.init(params)
-    for _ in range(60):
-        params, state = step(params, state, problem.batch(0))
-        found = sam_optax.metrics(state)
-        angles.append(float(found["angle"]))
-    assert angles[0] < 1e-5
-    assert max(angles) < 1
-    assert angles[-1] > 0.05
-    assert found["relative_radius"] < 0.26
+    tx = method.optimizer(rho=AUTO)
+    shares = shares_of_the_limits(tx, tx.init(problem.params()), AUTO.angle, steps=200)
+    assert shares[0] < 1e-5
+    assert shares.max() < 1.001
+    assert shares[-1] == pytest.approx(1, abs=1e-3)
 
 
 def test_by_default_the_angle_is_gentle_and_the_warm_up_takes_128_steps():
@@ -141,22 +152,63 @@ def test_a_non_finite_batch_leaves_the_radius_alone():
     chex.assert_tree_all_finite(after[0])
 
 
+@pytest.mark.parametrize("is_cheap", [False, True])
+def test_at_a_domain_s_edge_the_radius_starts_again_and_rises_more_slowly(is_cheap):
+    w, g, steps = np.array([0.01, 1.0]), -np.ones(2), 200
+    tx = sam_optax.sam(sam_optax.AutoRadius(warmup_steps=0))
+    gradient = jax.grad(lambda p: -jnp.sum(jnp.sqrt(p) ** 2))  # `g` as far as zero, and then NaN.
+
+    def step(state, _):
+        keywords = {"ascent_grad_fn": gradient} if is_cheap else {}
+        u, state = tx.update(None, state, jnp.asarray(w), grad_fn=gradient, **keywords)
+        return state, (u, sam_optax.metrics(state)["radius"])
+
+    u, radius = jax.lax.scan(step, tx.init(jnp.asarray(w)), length=steps)[1]
+
+    # The gradient does not turn, so each radius is the last times the tenth root of the largest
+    # ratio: 100 at first, and 2 after a failure. A step that fails measures nothing, so the one
+    # after it counts twice.
+    start, edge = 1e-4 * norm(w), w[0] * norm(g)
+    first = start * 100 ** (np.arange(1, steps) / 10)
+    later = start * 2 ** (np.arange(2, steps) / 10)
+    first, later = ([0, *rise[: np.argmax(rise > edge) + 1]] for rise in (first, later))
+    wanted = np.array(first + later * steps)[:steps]
+    np.testing.assert_allclose(radius, wanted, rtol=1e-4)
+    (failures,) = np.nonzero(wanted > edge)
+    assert failures.tolist() == [11, 83, 155]  # The edge is at 141 starts: under 100^1.1 and 2^7.2.
+    instead = 0 if is_cheap else g
+    np.testing.assert_allclose(u, np.where(wanted[:, None] > edge, instead, g), rtol=1e-6)
+
+
 @pytest.mark.parametrize("fraction", [None, 1 / 4])
-def test_probabilities_stay_finite_though_the_perturbation_crosses_zero(fraction):
-    truth = jnp.array([0.03, 0.17, 0.3, 0.5])
-    tx = optax.chain(sam_optax.sam(sam_optax.AutoRadius(1.0, warmup_steps=0)), optax.adam(1e-3))
+def test_probabilities_are_learnt_though_the_perturbation_crosses_zero(fraction):
+    truth, start = np.array([0.03, 0.17, 0.3, 0.5]), jnp.full(4, 0.25)
+    batches = truth * np.random.default_rng(0).uniform(0.5, 1.5, (600, 32, 4))
+    method = sam_optax.sam(sam_optax.AutoRadius(1.0, warmup_steps=0))
+    tx = optax.chain(method, optax.trace(0.0), optax.adam(1e-3))  # The trace keeps each `u`.
 
     def loss(p, counts):
         return jnp.mean(jnp.sum((jnp.sqrt(p) - jnp.sqrt(counts)) ** 2, axis=1))
 
-    def step(carry, key):
-        counts = truth * jax.random.uniform(key, (32, 4), minval=0.5, maxval=1.5)
+    def step(carry, counts):
         p, state, _ = sam_optax.step(tx, loss, *carry, counts, ascent_fraction=fraction)
-        return (p, state), p
+        return (p, state), (carry[0], sam_optax.metrics(state)["radius"], state[1].trace)
 
-    keys = jax.random.split(jax.random.key(0), 600)
-    (_, state), path = jax.lax.scan(step, (truth, tx.init(truth)), keys)
-    assert state[0].ascent_state.steering.has_range, "The perturbation never crossed."
+    path, radii, us = map(np.float64, jax.lax.scan(step, (start, tx.init(start)), batches)[1])
+
+    def gradient(p, counts):
+        return 1 - np.sqrt(counts / p).mean(axis=0)
+
+    has_crossed = []
+    for t, (p, radius, u, counts) in enumerate(zip(path, radii, us, batches, strict=True)):
+        g = gradient(p, sam_optax.subbatch(counts, fraction or 1, t))
+        top = p + radius * reference.dual(g)
+        has_crossed.append(top.min() < 0)
+        instead = 0 if fraction else g
+        wanted = instead if has_crossed[-1] else gradient(top, counts)
+        np.testing.assert_allclose(u, wanted, rtol=1e-3, atol=1e-4, err_msg=f"step {t}")
+    assert any(has_crossed)
+    np.testing.assert_array_equal(radii == 0, [True, *has_crossed[:-1]])
     assert path.min() > 0
     np.testing.assert_allclose(path[-1], truth, atol=0.06)
 
@@ -194,7 +246,11 @@ def test_an_ascent_whose_length_jumps_stays_within_its_limit():
         state, _ = step(state, 1.0)
     usual, jumped = (float(step(state, jump)[1]) for jump in (1.0, 1e4))
     assert jumped == pytest.approx(2 * usual, rel=1e-3)
-    assert usual > 0.001
+    steered = reference.Steered(reference.Unnormalized(), angle=0.05, warmup=1, on_own_rows=True)
+    rule = reference.sam(steered, ascent=steered)
+    for _ in range(5):
+        rule(flat(w), [lambda p: p])
+    assert usual == pytest.approx(steered.rho * norm(w), rel=1e-3)
 
 
 def test_saved_state_resumes_at_the_radius_that_it_holds():

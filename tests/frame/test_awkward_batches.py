@@ -127,6 +127,8 @@ def test_bad_batches_are_shown_and_are_not_blamed_on_the_radius(fraction):
     is_bad = np.arange(300) % 7 == 3
     (usual, _), (radius, is_finite) = run(clean), run(is_bad)
     np.testing.assert_array_equal(is_finite, ~is_bad)
+    before_warm_up = radius / np.minimum(np.arange(1, 301) / 128, 1)
+    np.testing.assert_allclose(before_warm_up[1:][is_bad[:-1]], before_warm_up[is_bad], rtol=1e-6)
     np.testing.assert_allclose(radius[-1], usual[-1], rtol=0.1)
     assert usual[-1] > 0.05
 

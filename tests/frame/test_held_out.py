@@ -15,6 +15,7 @@ from sam_optax import metrics, report_losses
 from tests import problem, reference, test_nnx
 from tests.family import BY_NAME, METHODS, each_thoroughly
 from tests.frame.devices import layouts
+from tests.frame.test_auto_radius import shares_of_the_limits
 from tests.frame.test_cheap_ascent import cheap_step
 from tests.problem import STEPS, flat
 
@@ -43,17 +44,19 @@ def test_the_angle_follows_the_rule(report):
     ids=["both fall", "a plateau", "a stall", "a negative loss"],
 )
 def test_it_is_near_nothing_while_the_model_does_not_overfit(reports):
-    assert angles(reports).max() < 0.02
+    np.testing.assert_allclose(angles(reports), 0.01, rtol=1e-6)  # The least that there is.
 
 
 def test_it_opens_when_the_model_memorises_and_closes_when_that_stops():
     found = angles(MEMORISING + [(1.0, 1.05)] * 6)
     assert found[4] > 1
-    assert found[-1] < 0.03
+    # Each later report halves the way to the least angle.
+    np.testing.assert_allclose(found[4:], 0.01 + (found[4] - 0.01) / 2 ** np.arange(7), rtol=1e-5)
 
 
 def test_it_opens_for_a_loss_that_passes_zero():
-    assert angles([(0.1, 0.1), (-3, -0.5)])[1] > 0.5
+    # Halfway from the least angle to the widest.
+    assert angles([(0.1, 0.1), (-3, -0.5)])[1] == pytest.approx((0.01 + 1.2) / 2)
 
 
 @pytest.mark.devices
@@ -125,17 +128,14 @@ def test_before_any_report_it_is_auto():
 @each_thoroughly(
     [method for method in METHODS if not method.wraps and method.name not in ("cram", "auto")]
 )
-def test_the_reports_reach_the_radius_of_every_method(method):
-    tx = method.optimizer(optax.sgd(0.01), rho="held_out")
-    step, params = jax.jit(problem.make_step(tx)), problem.params()
-
-    def distance(reports):
-        state = tx.init(params)
-        for losses in reports:
-            state = report_losses(state, *losses)
-        return metrics(problem.train(step, params, state, [0] * 60)[2])["relative_radius"]
-
-    assert distance(MEMORISING) > 10 * distance(LEARNING) > 0
+@pytest.mark.parametrize("reports", [LEARNING, MEMORISING[:3]], ids=["learning", "memorising"])
+def test_the_reports_reach_the_radius_of_every_method(method, reports):
+    tx = method.optimizer(rho="held_out")
+    state = tx.init(problem.params())
+    for losses in reports:
+        state = report_losses(state, *losses)
+    shares = shares_of_the_limits(tx, state, reference.target_angles(reports)[-1], steps=300)
+    assert shares[-1] == pytest.approx(1, abs=1e-3)
 
 
 @pytest.mark.parametrize("way", ["pickle", "msgpack"])
@@ -155,7 +155,8 @@ def test_linen_and_nnx_follow_the_plain_loop():
     state = sam_optax.linen.TrainState.create(apply_fn=None, params=problem.params(), tx=tx)
     model, optimizer = test_nnx.create(tx)
     linen_step = jax.jit(lambda state, batch: state.take_step(problem.loss, batch)[0])
-    nnx_step, nnx_report = nnx.jit(test_nnx.step), nnx.jit(lambda *args: report_losses(*args))
+    nnx_step = nnx.jit(lambda m, o, batch: sam_optax.nnx.step(m, o, test_nnx.plain_loss, batch))
+    nnx_report = nnx.jit(lambda *args: report_losses(*args))
     for i, losses in enumerate(MEMORISING):
         state = report_losses(state, *losses)
         (nnx_report if i % 2 else report_losses)(optimizer, *losses)
@@ -163,11 +164,12 @@ def test_linen_and_nnx_follow_the_plain_loop():
             state = linen_step(state, problem.batch(t))
             nnx_step(model, optimizer, problem.batch(t))
     step = jax.jit(problem.make_step(tx))
-    path = run(step, problem.params(), tx.init(problem.params()))[0]
-    np.testing.assert_allclose(flat(state.params), path[-1], atol=1e-4)
+    path, _, plain = run(step, problem.params(), tx.init(problem.params()))
+    for weights in flat(state.params), test_nnx.weights(model):
+        np.testing.assert_allclose(weights, path[-1], atol=1e-4)
     for found in metrics(state.opt_state), metrics(optimizer.opt_state):
         assert (found["target_angle"], found["reports"]) == (pytest.approx(wanted), 5)
-        assert found["radius"] > 0.01
+        assert found["radius"] == pytest.approx(float(metrics(plain)["radius"]), rel=1e-3)
 
 
 @pytest.mark.devices

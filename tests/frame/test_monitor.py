@@ -8,10 +8,9 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
-from numpy.linalg import norm
 
 import sam_optax
-from tests import problem, reference, test_nnx
+from tests import problem, reference, stateful_problem, test_nnx
 from tests.family import BY_NAME, METHODS, RHO, assert_follows, each_thoroughly
 from tests.frame.test_cheap_ascent import cheap_step, expected
 from tests.frame.test_lowering import computed_branches, lower
@@ -19,14 +18,29 @@ from tests.frame.test_lowering import computed_branches, lower
 SAM = BY_NAME["sam"]
 
 
+def steered_run(grad_fns, warmup=1):
+    """The reference's measures of each step, at an angle of 0.6."""
+    steered = reference.Steered(warmup=warmup, on_own_rows=hasattr(grad_fns[0][0], "ascent"))
+    rule, found = reference.sam(steered, ascent=steered), []
+
+    def step(w, of_shards):
+        found.append(reference.measures(w, *of_shards, steered(len(found))))
+        return rule(w, of_shards)
+
+    reference.train(step, problem.W0, grad_fns)
+    return found
+
+
 @each_thoroughly(METHODS)
 def test_the_path_is_the_same_and_the_cost_is_counted(method):
     path, _, state = method.train(method.optimizer(monitor=True))
     assert_follows(path, method.expected())
     found = jax.jit(sam_optax.metrics)(state)
-    assert 0 < found["radius"] < RHO if method.steers else found["radius"] == pytest.approx(RHO)
+    radius = steered_run(problem.numpy_grad_fns())[-1]["radius"] if method.steers else RHO
+    assert found["radius"] == pytest.approx(radius, rel=1e-3 if method.steers else 1e-6)
     assert found["gradients_per_step"] == pytest.approx(1 + method.extra_gradients / problem.STEPS)
-    assert optax.tree.size(state) < optax.tree.size(method.optimizer().init(problem.params())) + 6
+    # One scalar each for the angle, growth, relative radius, gradient's norm and cost.
+    assert optax.tree.size(state) <= optax.tree.size(method.optimizer().init(problem.params())) + 5
 
 
 @pytest.mark.parametrize(("rho", "scale"), [(RHO, 1.0), (1e-3, 1e25), (5.0, 1e-25)])
@@ -39,22 +53,26 @@ def test_the_measures(rho, scale):
         )
         return sam_optax.metrics(tx.update(None, tx.init(params), params, grad_fn=grad_fn)[1])
 
-    g, g_s = reference.both_gradients(
-        problem.W0, problem.numpy_grad_fns()[0], rho, reference.Ascent(), 1
+    wanted = reference.measures(problem.W0, *problem.numpy_grad_fns()[0], rho)
+    wanted["gradient_norm"] *= scale
+    wanted |= {"gradients_per_step": 2, "unperturbed_steps": 0}
+    found = jax.tree.map(float, measure(problem.params()))
+    assert found == pytest.approx(wanted, rel=1e-3, abs=0)
+
+
+@pytest.mark.parametrize("is_cheap", [False, True])
+def test_the_measures_of_each_step_of_a_steered_radius(is_cheap):
+    steps, params = 3 * problem.STEPS, problem.params()
+    tx = SAM.optimizer(rho=sam_optax.AutoRadius(0.6, warmup_steps=12))
+    step, state = jax.jit((cheap_step if is_cheap else problem.make_step)(tx)), tx.init(params)
+    grad_fns = (
+        problem.numpy_cheap_grad_fns(steps=steps) if is_cheap else problem.numpy_grad_fns() * 3
     )
-    assert jax.tree.map(float, measure(problem.params())) == pytest.approx(
-        {
-            "radius": rho,
-            "gradients_per_step": 2,
-            "unperturbed_steps": 0,
-            "angle": np.arccos(g @ g_s / norm(g) / norm(g_s)),
-            "growth": norm(g_s) / norm(g),
-            "relative_radius": rho / norm(problem.W0),
-            "gradient_norm": scale * norm(g),
-        },
-        rel=1e-3,
-        abs=0,
-    )
+    for t, wanted in enumerate(steered_run(grad_fns, warmup=12)):
+        params, state = step(params, state, problem.batch(t % problem.STEPS))
+        found = {name: float(sam_optax.metrics(state)[name]) for name in wanted}
+        # The first angles are little more than the round-off of float32 gradients.
+        assert found == pytest.approx(wanted, rel=1e-3, abs=1e-6), t
 
 
 def test_with_a_cheap_ascent_the_angle_costs_one_more_gradient_of_its_rows():
@@ -77,10 +95,13 @@ def test_a_steered_radius_leaves_no_branch_on_an_accelerator(rho):
 
 def test_metrics_of_an_nnx_optimiser():
     model, optimizer = test_nnx.create(SAM.optimizer(monitor=True))
-    nnx.jit(test_nnx.step)(model, optimizer, problem.batch(0))
+    _, output = nnx.jit(test_nnx.step)(model, optimizer, problem.batch(0))
+    grad_fn = stateful_problem.numpy_grad_fn(0, kept=np.asarray(output) != 0)
+    wanted = reference.measures(problem.W0, grad_fn, RHO)
+    wanted |= {"gradients_per_step": 2, "unperturbed_steps": 0}
     found = sam_optax.metrics(optimizer.opt_state)
-    assert found.pop("unperturbed_steps") == 0
-    assert all(isinstance(x, jax.Array) and x > 0 for x in found.values())
+    assert all(isinstance(x, jax.Array) for x in found.values())
+    assert jax.tree.map(float, found) == pytest.approx(wanted, rel=1e-4)
 
 
 def test_a_method_that_measures_nothing_is_refused_and_a_baseline_has_no_metrics():

@@ -132,6 +132,7 @@ def test_the_guide_s_language_model_keeps_sam_s_change_to_the_gradient(fraction,
     rho, runs, rng = 0.01, 256, np.random.default_rng(0)
     params = {name: rng.normal(size=(runs, 16, 16)) / 4 for name in ("embed", "qk", "out")}
     params = jax.tree.map(lambda w: jnp.asarray(w, jnp.bfloat16), params)
+    # Of 16 rows, `"auto"` would climb on all. Of 32 it takes 8.
     first, length = rng.integers(1, 9, size=(2, runs, 32, 1))
     tokens = (first + np.arange(9)) % 16
     batch = tokens[..., :-1], np.where(np.arange(8) < length, tokens[..., 1:], -1)
@@ -146,7 +147,7 @@ def test_the_guide_s_language_model_keeps_sam_s_change_to_the_gradient(fraction,
         return state[1].trace
 
     def flat(tree):
-        return np.concatenate([exact(x).ravel() for x in jax.tree.leaves(tree)])
+        return np.hstack([exact(x).reshape(runs, -1) for x in jax.tree.leaves(tree)])
 
     gradients = jax.jit(jax.vmap(handed_on, (None, 0, 0, 0)))
     found = flat(gradients(rho, params, *batch)) - flat(gradients(0.0, params, *batch))
@@ -159,4 +160,9 @@ def test_the_guide_s_language_model_keeps_sam_s_change_to_the_gradient(fraction,
 
     request.getfixturevalue("x64")
     wanted = flat(jax.jit(jax.vmap(change))(jax.tree.map(exact, params), *batch))
-    assert 0.95 < found @ wanted / (wanted @ wanted) < 1.05
+    # The runs are independent, so their scatter gives the standard error of this ratio of sums.
+    kept, whole = (found * wanted).sum(axis=1), (wanted * wanted).sum(axis=1)
+    share = kept.sum() / whole.sum()
+    error = np.linalg.norm(kept - share * whole) / whole.sum()
+    assert abs(share - 1) < 4 * error
+    assert 4 * error < 0.05, "The sample is too small to show the loss of a twentieth."

@@ -2,6 +2,7 @@
 
 import functools
 import io
+import operator
 import re
 
 import jax
@@ -10,7 +11,7 @@ import optax
 import pytest
 
 import sam_optax
-from tests.problem import flat
+from tests.problem import first_row, flat
 from tests.test_docs import DOCS, blocks
 
 keras_hub = pytest.importorskip("keras_hub")
@@ -83,7 +84,7 @@ def trained(task):
     return flat([w.numpy() for w in task.trainable_variables])
 
 
-def by_hand(task, data, radii, optimizer, rows=None, steps=EPOCHS):
+def by_hand(task, data, radii, optimizer, is_cheap=False):
     """For each radius, the weights after SAM on what the task's preprocessor makes of `data`."""
     batch = keras.utils.unpack_x_y_sample_weight(task.preprocessor(*data))
     fixed = [w.value for w in task.non_trainable_variables]
@@ -96,8 +97,9 @@ def by_hand(task, data, radii, optimizer, rows=None, steps=EPOCHS):
     def run(rho):
         w = [w.value for w in task.trainable_variables]
         state = optimizer.init(w)
-        for _ in range(steps):
-            g = gradient(w, *(jax.tree.map(lambda x: x[rows], batch) if rows else batch))
+        for t in range(EPOCHS):
+            rows = slice(first_row(t), None, 2) if is_cheap else slice(None)
+            g = gradient(w, *jax.tree.map(operator.itemgetter(rows), batch))
             g = gradient(optax.tree.add_scale(w, rho / np.linalg.norm(flat(g)), g), *batch)
             updates, state = optimizer.update(g, state, w)
             w = optax.apply_updates(w, updates)
@@ -137,10 +139,10 @@ def test_raw_inputs_train_with_sam_and_the_preset_holds_the_result(
 
 def test_a_cheap_ascent_cuts_the_preprocessed_batch(presets):
     task = load(presets / "bert")
-    rows = (np.asarray(sam_optax.subbatch(np.arange(4), 0.5)),)
-    wanted = by_hand(task, DATA["bert"], (RHO, 0.0), optax.sgd(RATE), rows, steps=1)
+    wanted = by_hand(task, DATA["bert"], (RHO, 0.0), optax.sgd(RATE), is_cheap=True)
     in_place(task, sam_optax.sam(RHO), ascent_fraction=0.5).compile(keras.optimizers.SGD(RATE))
-    task.train_on_batch(TEXTS, LABELS)
+    for _ in range(EPOCHS):  # The first climbs on rows 0 and 2, and the second on rows 1 and 3.
+        task.train_on_batch(TEXTS, LABELS)
     assert_is_sam(trained(task), *wanted)
 
 
