@@ -67,7 +67,7 @@ EXTRA_TRAFFIC = {
     "refresh": 2 * G + MEMORY,
     # The new `g_v` is stored, and one more pass chooses between it and the old one.
     "dearer branch": 3 * MEMORY,
-    # w + ε̂ is made twice: for the angle, and for the whole batch.
+    # w + ε̂ is made twice: for the angle, and for the whole batch. Made once, it raises the peak.
     "recommended": W + POINT,
 }
 # The old `g_v` is kept, so `g` cannot wait for `g_s` in its place.
