@@ -10,11 +10,15 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import sam_optax
-from sam_optax._params.views import displace
+from sam_optax.frame._perturbation import moved_to
 
 RHO, SIZE = 0.005, 500_000
 _rng = np.random.default_rng(0)
 W, G = _rng.normal(size=(2, SIZE)).astype(np.float32) * np.float32([[0.03], [1]])
+
+
+def displace(w, step):
+    return moved_to(w.astype(jnp.float32) + step, w)
 
 
 def exact(x):
