@@ -56,7 +56,7 @@ from sam_optax.frame._offset_method import eval_params
 from sam_optax.frame._perturbation import perturbation
 from sam_optax.frame._steering import AutoRadius, report_losses
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "AutoRadius",
