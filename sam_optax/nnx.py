@@ -1,7 +1,6 @@
 """SAM for Flax NNX: one whole training step, with the model's state advanced once."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -108,7 +107,15 @@ def step(
     loss = _on_copies(start, loss_fn, has_aux, axis_name)
     is_overridden = type(optimizer).update is not nnx.Optimizer.update
     grads, planned, keywords = plan_step(
-        optimizer.tx, loss, params, state, start[1], extra_args, cuts, needs_grads=is_overridden
+        optimizer.tx,
+        loss,
+        params,
+        state,
+        start[1],
+        extra_args,
+        cuts,
+        needs_grads=is_overridden,
+        aux_is_from_w=ascent_args is None,
     )
     if first := planned.reply.aux:
         nnx.update((model, args), first.changes)
@@ -132,15 +139,22 @@ def step(
         planned,
         whole=lambda moved: planned.whole(as_before(moved)),
         base=_base(start[0], optimizer.wrt, on_base),
-        aux_is_from_w=ascent_args is None,
     )
     # Flax looks for variables in the gradients.
     variables = jax.tree.structure(_trained(model, optimizer))
     grads, tx = jax.tree.unflatten(variables, jax.tree.leaves(grads)), optimizer.tx
-    update = functools.partial(checked_update, tx, grads, gradients)
+
+    def update(*given: Any, grad_fn: Callable = gradients, **rest: Any) -> Any:
+        used = gradients
+        if grad_fn is not gradients:  # A subclass of the optimiser has wrapped it.
+            used = dataclasses.replace(used, whole=lambda w: (grad_fn(w), gradients.whole(w)[1]))
+        return checked_update(tx, grads, used, *given, **rest)
+
     optimizer.tx = optax.GradientTransformationExtraArgs(tx.init, update)
     try:
-        optimizer.update(model, grads, **accepted(optimizer, keywords | own))
+        optimizer.update(
+            model, grads, **accepted(optimizer, keywords | own | {"grad_fn": gradients})
+        )
     finally:
         optimizer.tx = tx
     value, aux, changes = gradients.reply.aux

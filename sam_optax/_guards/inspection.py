@@ -7,7 +7,7 @@ import itertools
 import math
 import sys
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -41,10 +41,11 @@ def check_gradient_function(
     if not is_used and not any(results):
         _refuse_as_plain(name, "does not use the perturbed parameters that it is given")
     # A penalty on the argument must not hide that the model runs on other weights.
-    captured = dict(zip(program.jaxpr.constvars, program.consts, strict=True))
-    data = [x for x, value in captured.items() if np.shape(value) or not is_float(value)]
+    captured = zip(program.jaxpr.constvars, program.consts, strict=True)
+    arrays = {x: value for x, value in captured if np.shape(value) or not is_float(value)}
     is_whole = len(jax.tree.leaves(perturbed)) == len(jax.tree.leaves(floats(params)))
-    if is_whole and not any(follow(program.jaxpr, data)[1]) and _has_model(program.consts, params):
+    uses_data = any(follow(program.jaxpr, arrays)[1])
+    if is_whole and not uses_data and _hold_model_and_data([*arrays.values()], params):
         _refuse_as_plain(name, "runs its model on parameters that it closes over")
     # If the first gradient is local too, the user reduces the result.
     if axes and axes.unaveraged and not varying_anywhere(grads) - set(axes.params):
@@ -113,11 +114,13 @@ def dtypes_in(function: Callable[[Tree], Any], argument: Tree) -> set[str]:
     return {str(getattr(x.aval, "dtype", None)) for equation in steps for x in equation.outvars}
 
 
-def _has_model(constants: Sequence[Any], params: Tree) -> bool:
-    """Whether they include a parameter, or a whole model of the same shapes from elsewhere."""
+def _hold_model_and_data(arrays: list[Any], params: Tree) -> bool:
+    """Whether some are parameters, or a whole model of those shapes, and some are not."""
+    own = set(map(id, jax.tree.leaves(params)))
     shapes = [w.shape for w in jax.tree.leaves(floats(params)) if w.ndim]
-    is_model = len(set(shapes)) > 1 and not Counter(shapes) - Counter(map(np.shape, constants))
-    return is_model or not set(map(id, jax.tree.leaves(params))).isdisjoint(map(id, constants))
+    if len(set(shapes)) > 1 and not Counter(shapes) - Counter(map(np.shape, arrays)):
+        return len(arrays) > len(shapes)
+    return {id(x) in own for x in arrays} == {True, False}
 
 
 def _refuse_as_plain(name: str, fault: str) -> None:
@@ -167,15 +170,15 @@ def _check_types(
         _refuse_as_unaveraged(name, _LOCAL, axis)
     if not (local := _program(function, as_local(params, (axis,)), perturbed)):
         return
-    steps = list(_equations(program.jaxpr))
-    every = [x for x in steps if _communicates(x, axis)]
-    own = [x for x in _equations(local.jaxpr) if _communicates(x, axis)]
-    sums = {id(x) for equation in every for x in equation.outvars}
+    every, own = (
+        [x for x in _equations(each.jaxpr) if _communicates(x, axis)] for each in (program, local)
+    )
     if own:  # A scalar is the loss.
         is_averaged = any(not _shape(x) for equation in own for x in equation.outvars)
-    else:
-        after = (x.invars for x in steps if len(x.invars) == 2 and id(x.invars[0]) in sums)
-        is_averaged = any(np.array_equal(getattr(n, "val", 0), axis_size(axis)) for _, n in after)
+    else:  # The sum may be divided by hand.
+        shapes = set(map(np.shape, jax.tree.leaves(params)))
+        last = (x.invars[-1] for x in program.jaxpr.eqns if shapes & set(map(_shape, x.invars[:1])))
+        is_averaged = any(np.array_equal(getattr(n, "val", 0), axis_size(axis)) for n in last)
     if len(every) > len(own) and not is_averaged:
         _refuse_as_unaveraged(name, _SUMMED, axis)
 

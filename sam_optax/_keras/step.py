@@ -112,8 +112,9 @@ def take_step(
     structure = jax.tree.structure(jax.eval_shape(method.init, params))
     method_state = jax.tree.unflatten(structure, leaves)
     scaled, cuts = _ScaledLoss(gradient), Cuts(ascent_fraction)
-    grads, gradients, _ = plan_step(method, scaled, params, method_state, (batch,), {}, cuts)
-    gradients = dataclasses.replace(gradients, aux_is_from_w=False)
+    grads, gradients, _ = plan_step(
+        method, scaled, params, method_state, (batch,), {}, cuts, aux_is_from_w=False
+    )
     if gradients.cheap and isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer):
         gradients = dataclasses.replace(gradients, overflowed=lambda outputs: outputs.aux[1])
     u, method_state = method.update(grads, method_state, params, grad_fn=gradients)

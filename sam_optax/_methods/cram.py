@@ -55,9 +55,6 @@ def cram(
         key = jax.random.fold_in(jax.random.key(seed), step.count)
         return compressor.in_training(params, key, step.param_axes)
 
-    # The frame tries the gradient of any other function, which takes a compilation.
-    vars(through)["passes_gradient"] = compressor._passes_gradient
-
     def combine(g: frame.Tree, g_s: frame.Tree, memory: dict, step: frame.Step) -> tuple:
         return frame.add_scaled(frame.scale(0.5, g), 0.5, g_s), memory
 

@@ -80,7 +80,7 @@ def _gpt(name: str, shapes: Shapes) -> str:
     for other, shape in shapes.items():
         if len(shape) == 2 and re.search(r"(^|/)c_(attn|fc)/(weight|kernel)$", other):
             return "io" if shape[1] > shape[0] else "oi"
-    return "oi io" if name.endswith("weight") else "io oi"
+    return "io oi"
 
 
 def _any_order(name: str, shapes: Shapes) -> str:

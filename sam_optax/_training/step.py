@@ -113,6 +113,7 @@ def plan_step(
     cuts: Cuts,
     *,
     needs_grads: bool = False,
+    aux_is_from_w: bool = True,
     model_state: tuple = (),
 ) -> tuple[Tree, Gradients, dict[str, Any]]:
     """What to give `checked_update`. After that, the `Outputs` are in `gradients.reply.aux`.
@@ -133,7 +134,7 @@ def plan_step(
         cheap_cost=cost,
         only_to_save=cuts.ascent_fraction == "auto",
         aux_to=reply if cheap else None,
-        aux_is_from_w=True,
+        aux_is_from_w=aux_is_from_w or not cheap,
         refresh=keywords.pop("refresh", None),
         axis_name=loss.axis_name,
         param_axes=keywords.pop("param_axes", None),

@@ -1,21 +1,20 @@
-"""The object that serves both in training and for the final compression."""
+"""What all compressors share: their levels, and running them one after the other."""
 
-import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
 from sam_optax._guards.arguments import check_function
 from sam_optax._numerics import Tree
 from sam_optax._numerics.mesh_axes import Axes
-from sam_optax._params.views import Mask
-from sam_optax.compression._levels import Level
-from sam_optax.compression._weights import Weight, check_layers_are_apart, weights_of
+from sam_optax.compression._trial import check_gradient_flows
 
 
-@dataclasses.dataclass(frozen=True)
-class Occasion:
+class Occasion(NamedTuple):
     """What one call tells each stage."""
 
     key: jax.Array | None
@@ -23,13 +22,37 @@ class Occasion:
     param_axes: Axes = ()
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Stage:
-    """`apply(params, occasion, **levels)` compresses. A level is a setting that may be drawn."""
+class Level:
+    """A sparsity or a number of bits: one of `choices`, or from the only one to `up_to`."""
 
-    apply: Callable[..., Tree]
-    levels: Mapping[str, Level] = dataclasses.field(default_factory=dict)
-    passes_gradient: bool = True  # Whether it is sure to, as our own stages are.
+    def __init__(self, name: str, check: Callable, given: Any, up_to: Any = None) -> None:
+        is_list = isinstance(given, Sequence | np.ndarray) and np.ndim(given) == 1 and len(given)
+        self.name, self.check, self.up_to = name, check, up_to
+        self.choices = tuple(given) if is_list else (given,)
+        for choice in self.choices:
+            check(name, choice)
+        if up_to is not None:
+            check("up_to", up_to)
+            if is_list or given > up_to:
+                raise ValueError(
+                    f"With `up_to={up_to}`, `{name}` must be one number and no larger, but got"
+                    f" {given!r}."
+                )
+
+    def draw(self, key: jax.Array | None, convert: Callable[[Any], Any]) -> Any:
+        """`convert` of the level. It gets the user's own numbers if it can, so it can be exact."""
+        if self.up_to is None and len(self.choices) == 1:
+            return convert(self.choices[0])
+        if key is None:
+            raise ValueError(
+                f"This compressor draws its `{self.name}` at random. For the final compression,"
+                f" choose one: `compress.at({self.name}={self.choices[0]})(params)`."
+            )
+        share = jax.random.uniform(key, dtype=jnp.float32)
+        if self.up_to is not None:
+            return convert(self.choices[0] + share * (self.up_to - self.choices[0]))
+        index = (share * len(self.choices)).astype(jnp.int32)
+        return jnp.stack([*map(convert, self.choices)]).at[index].get(mode="clip")
 
 
 class Compressor:
@@ -45,9 +68,8 @@ class Compressor:
         [[0.0, -4.0], [3.0, 0.0]]
     """
 
-    def __init__(self, *stages: Stage) -> None:
-        self._stages = stages
-        self._passes_gradient = all(stage.passes_gradient for stage in stages)
+    def __init__(self, *stages: functools.partial[Tree]) -> None:
+        self._stages = stages  # Each takes `(params, occasion)`, and has its levels as keywords.
 
     def __call__(self, params: Tree, key: jax.Array | None = None) -> Tree:
         """The compressed parameters, in their own structure, shapes and dtypes.
@@ -74,16 +96,18 @@ class Compressor:
         Args:
             **levels: `sparsity=` for `prune`, or `bits=` for `quantize`.
         """
-        known = {name for stage in self._stages for name in stage.levels}
+        known = {name for stage in self._stages for name in stage.keywords}
         if unknown := sorted(levels.keys() - known):
             raise TypeError(
                 f"This compressor has no level `{unknown[0]}`. `prune` has `sparsity`, and"
                 " `quantize` has `bits`."
             )
 
-        def fixed(stage: Stage) -> Stage:
-            own = {k: x.at(levels[k]) if k in levels else x for k, x in stage.levels.items()}
-            return dataclasses.replace(stage, levels=own)
+        def fixed(stage: functools.partial[Tree]) -> functools.partial[Tree]:
+            new = {
+                k: Level(k, x.check, levels[k]) for k, x in stage.keywords.items() if k in levels
+            }
+            return functools.partial(stage, **new)
 
         return Compressor(*map(fixed, self._stages))
 
@@ -91,22 +115,8 @@ class Compressor:
         key = occasion.key
         for number, stage in enumerate(self._stages):
             own = jax.random.fold_in(key, number) if number and key is not None else key
-            params = stage.apply(params, dataclasses.replace(occasion, key=own), **stage.levels)
+            params = stage(params, occasion._replace(key=own))
         return params
-
-
-def of_weights(
-    new: Callable[..., list[jax.Array]], mask: Mask, stacked: Mask, **levels: Level
-) -> Compressor:
-    """Puts `new(weights, occasion, **levels)` in the place of the weights that `mask` selects."""
-
-    def apply(params: Tree, occasion: Occasion, **levels: Level) -> Tree:
-        (leaves, structure), weights = jax.tree.flatten(params), weights_of(params, mask, stacked)
-        for weight, array in zip(weights, new(weights, occasion, **levels), strict=True):
-            leaves[weight.place] = array
-        return jax.tree.unflatten(structure, leaves)
-
-    return Compressor(Stage(apply, levels))
 
 
 def chain(*compressors: Callable[[Tree, Any], Tree]) -> Compressor:
@@ -122,52 +132,21 @@ def chain(*compressors: Callable[[Tree, Any], Tree]) -> Compressor:
         >>> both({"kernel": jnp.array([[1.0, -4.0], [3.0, 3.0]])})["kernel"].tolist()
         [[0.0, -4.0], [3.0, 4.0]]
     """
-    check_function("compressors", compressors[0] if compressors else None, "prune(0.8)")
-
-    def stages(compress: Any) -> tuple[Stage, ...]:
+    stages: list[functools.partial[Tree]] = []
+    for compress in compressors or (None,):  # An empty chain is refused too.
         check_function("compressors", compress, "prune(0.8)")
         if isinstance(compress, Compressor):
-            return compress._stages
-        return (Stage(lambda params, occasion: compress(params, occasion.key), {}, False),)
-
-    return Compressor(*(stage for compress in compressors for stage in stages(compress)))
-
-
-def passing_gradient(function: Callable[[jax.Array], jax.Array], w: jax.Array) -> jax.Array:
-    constant = jax.lax.stop_gradient(w)
-    # `w + stop_gradient(function(w) - w)` would be a rounding error off the grid.
-    return function(constant).astype(w.dtype) + (w - constant)
+            stages += compress._stages
+        else:
+            stages.append(functools.partial(_of_user, compress, set()))
+    return Compressor(*stages)
 
 
-def straight_through(
-    function: Callable[[jax.Array], jax.Array], *, mask: Mask = None, stacked: Mask = None
-) -> Compressor:
-    """Your own rounding, or another library's, with the gradient passed on as if it did nothing.
-
-    Args:
-        function: From one layer's array to an array of the same shape.
-        mask: The leaves to compress, as in `optax.masked`. By default, `weight_mask`.
-        stacked: The leaves that hold many layers, as in `weight_mask`.
-
-    Example:
-        >>> import jax, jax.numpy as jnp
-        >>> from sam_optax import compression
-        >>> compress, w = compression.straight_through(jnp.round), jnp.array([[0.4, 1.7]])
-        >>> compress(w).tolist(), jax.grad(lambda w: compress(w).sum())(w).tolist()
-        ([[0.0, 2.0]], [[1.0, 1.0]])
-    """
-    check_function("function", function, "jnp.round")
-
-    def checked(w: jax.Array) -> jax.Array:
-        if getattr(result := function(w), "shape", None) != w.shape:
-            raise ValueError(
-                f"`function` must return an array of its argument's shape, {w.shape}, but gave"
-                f" {result!r}."
-            )
-        return result
-
-    def rounded(weights: list[Weight], _: Occasion) -> list[jax.Array]:
-        check_layers_are_apart(weights)
-        return [weight.by_layer(lambda w: passing_gradient(checked, w)) for weight in weights]
-
-    return of_weights(rounded, mask, stacked)
+def _of_user(compress: Any, tried: set[tuple], params: Tree, occasion: Occasion) -> Tree:
+    """`tried` keeps the shapes that have passed, so that an eager loop compiles one trial."""
+    result = compress(jax.tree.map(lambda w: w, params), occasion.key)  # It may change the tree.
+    shapes = tuple(map(np.shape, jax.tree.leaves(params)))
+    if occasion.is_training and shapes not in tried:
+        check_gradient_flows(lambda w: compress(w, occasion.key), params, result)
+        tried.add(shapes)
+    return result

@@ -1,21 +1,25 @@
-"""Rounding to a number of bits."""
+"""Rounding, to a number of bits or by the user's rule, with the gradient passed straight on."""
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from sam_optax._guards.arguments import check_integer, check_number
+from sam_optax._guards.arguments import check_function, check_integer, check_number
 from sam_optax._numerics.arithmetic import flush_subnormal, nonzero, widen
 from sam_optax._numerics.mesh_axes import Axes, splitting_axes
 from sam_optax._params.layouts import Channels, Layout, with_axes
 from sam_optax._params.views import Mask
-from sam_optax.compression._compressor import Compressor, Occasion, of_weights, passing_gradient
-from sam_optax.compression._levels import Level
-from sam_optax.compression._weights import Weight, check_layers_are_apart
+from sam_optax.compression._compressor import Compressor, Level, Occasion
+from sam_optax.compression._weights import (
+    Weight,
+    check_layers_are_apart,
+    check_not_split,
+    of_weights,
+)
 
 
 def quantize(
@@ -61,20 +65,17 @@ def quantize(
 
         def rounded(weight: Weight, layout: Layout) -> jax.Array:
             channels = layout.axes("o") if by_channel else ()
-            split = splitting_axes(weight.array, occasion.param_axes)
-            if split and (channels or group_size or layout.stack_axis is not None):
-                raise ValueError(
-                    f"{layout.name} is split by `shard_map`, which hides whether a shard has whole"
-                    " channels or layers. Split it under `jit` instead, or round by tensor."
-                )
+            if channels or group_size or layout.stack_axis is not None:
+                check_not_split(weight, occasion.param_axes)
             if jnp.iscomplexobj(weight.array):
                 raise TypeError(f"{layout.name} is complex. Leave it out of `quantize`'s `mask`.")
             if group_size:
                 to_grid = functools.partial(_in_groups, layout=layout, size=int(group_size))
             else:
                 block = [1 if i in channels else size for i, size in enumerate(layout.shape)]
+                split = splitting_axes(weight.array, occasion.param_axes)
                 to_grid = functools.partial(_to_grid, block=block, split=split)
-            return weight.by_layer(lambda w: passing_gradient(lambda w: to_grid(w, steps), w))
+            return weight.by_layer(lambda w: _passing_gradient(lambda w: to_grid(w, steps), w))
 
         layouts = [weight.layout for weight in weights]
         if by_channel:
@@ -83,7 +84,7 @@ def quantize(
             check_layers_are_apart(weights)
         return list(map(rounded, weights, layouts))
 
-    return of_weights(all_rounded, mask, stacked, bits=Level.of("bits", _check, bits))
+    return of_weights(all_rounded, mask, stacked, bits=Level("bits", _check, bits))
 
 
 def _check(name: str, value: Any) -> None:
@@ -125,3 +126,43 @@ def _to_grid(w: jax.Array, steps: jax.Array, block: list[int], split: Axes) -> j
     largest = jnp.abs(parts).max(within, keepdims=True)
     step = flush_subnormal((jax.lax.pmax(largest, split) if split else largest) / steps)
     return (jnp.round(parts / nonzero(step)) * step).reshape(w.shape)
+
+
+def _passing_gradient(function: Callable[[jax.Array], jax.Array], w: jax.Array) -> jax.Array:
+    constant = jax.lax.stop_gradient(w)
+    # `w + stop_gradient(function(w) - w)` would be a rounding error off the grid.
+    return function(constant).astype(w.dtype) + (w - constant)
+
+
+def straight_through(
+    function: Callable[[jax.Array], jax.Array], *, mask: Mask = None, stacked: Mask = None
+) -> Compressor:
+    """Your own rounding, or another library's, with the gradient passed on as if it did nothing.
+
+    Args:
+        function: From one layer's array to an array of the same shape.
+        mask: The leaves to compress, as in `optax.masked`. By default, `weight_mask`.
+        stacked: The leaves that hold many layers, as in `weight_mask`.
+
+    Example:
+        >>> import jax, jax.numpy as jnp
+        >>> from sam_optax import compression
+        >>> compress, w = compression.straight_through(jnp.round), jnp.array([[0.4, 1.7]])
+        >>> compress(w).tolist(), jax.grad(lambda w: compress(w).sum())(w).tolist()
+        ([[0.0, 2.0]], [[1.0, 1.0]])
+    """
+    check_function("function", function, "jnp.round")
+
+    def checked(w: jax.Array) -> jax.Array:
+        if getattr(result := function(w), "shape", None) != w.shape:
+            raise ValueError(
+                f"`function` must return an array of its argument's shape, {w.shape}, but gave"
+                f" {result!r}."
+            )
+        return result
+
+    def rounded(weights: list[Weight], _: Occasion) -> list[jax.Array]:
+        check_layers_are_apart(weights)
+        return [weight.by_layer(lambda w: _passing_gradient(checked, w)) for weight in weights]
+
+    return of_weights(rounded, mask, stacked)

@@ -11,8 +11,9 @@ An update passes through three files:
 3. `_update.py` is the maths, from top to bottom. It checks nothing and reads no option.
 
 To add an option, declare it in `_options.py` and write it as a wrapper. One around the gradient
-functions, like `_through.py`, is applied in `_door.py`. One around the update, like `_monitor.py`,
-is applied in `_method.py`. `momentum_sam` has `_offset_method.py` in place of the last two files.
+functions, like `passing_through` in `_gradients.py`, is applied in `_door.py`. One around the
+update, like `_monitor.py`, is applied in `_method.py`. `momentum_sam` has `_offset_method.py` in
+place of the last two files.
 """
 
 from sam_optax._guards.arguments import (

@@ -13,7 +13,7 @@ from sam_optax._guards import SetupError
 from sam_optax._guards.arguments import as_view, require_params
 from sam_optax._guards.named_axes import NamedAxes, check_local, find_axes
 from sam_optax._numerics import Tree
-from sam_optax._numerics.mesh_axes import Axes, AxisName, as_local
+from sam_optax._numerics.mesh_axes import AxisName, as_local
 from sam_optax._params.views import (
     Mask,
     apply_mask,
@@ -24,7 +24,8 @@ from sam_optax._params.views import (
     without_empty_variables,
     zeros_like,
 )
-from sam_optax.frame._gradients import Gradients, as_gradients, no_function
+from sam_optax.frame._gradients import Gradients, as_gradients, no_function, passing_through
+from sam_optax.frame._step import Step
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,7 +37,7 @@ class Method:
     mask: Mask = None
     frozen: Mask = None
     axis_name: AxisName = None
-    through: Callable[[Gradients, Tree, Axes], Gradients] | None = None
+    through: Callable[[Tree, Step], Tree] | None = None
     period: Any = 1
     start_step: Any = 0
     wraps_optimizer: bool = False
@@ -74,7 +75,7 @@ class Method:
             return view
 
         if self.through:
-            gradients = self.through(gradients, w, axes.batch)
+            gradients = passing_through(self.through, gradients, w, axes.batch)
         if gradients.needs_checks or frozen or axes.batch:
             gradients = gradients.between(whole_model, checked)
             if self.wraps_optimizer or (updates is not None and gradients.aux_to is None):

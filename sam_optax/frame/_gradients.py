@@ -15,9 +15,9 @@ from sam_optax._guards.arguments import as_view, check_function, difference
 from sam_optax._guards.inspection import Gradient
 from sam_optax._guards.named_axes import bound_axes, check_local
 from sam_optax._numerics import Tree
-from sam_optax._numerics.arithmetic import conjugate, flag_unless
-from sam_optax._numerics.mesh_axes import AxisName
-from sam_optax._params.views import floats, merge, others
+from sam_optax._numerics.arithmetic import cast_like, conjugate, flag_unless
+from sam_optax._numerics.mesh_axes import Axes, AxisName, as_local
+from sam_optax._params.views import floats, merge, others, select
 from sam_optax._state import memory_of, with_memory
 from sam_optax.frame._step import Step
 
@@ -216,3 +216,62 @@ def apply_rule(
         raise ValueError(f"`{name}` must return a memory shaped like `init`'s, but {problem}.")
     u = u if keeps_nan else flag_unless(step._is_finite, u)
     return u, with_memory(state, step.if_finite(result[1], memory))
+
+
+def passing_through(
+    through: Callable[[Tree, Step], Tree],
+    gradients: Gradients,
+    trained: Tree,
+    batch_axes: Axes,
+) -> Gradients:
+    """With the second gradient that of the loss at `through(w + ε̂)`.
+
+    `through` gets the whole model, and is differentiated in the leaves that `trained` has.
+    """
+    base = gradients.base or Base(lambda p: p, lambda p: (p, None), lambda p, _: gradients.whole(p))
+
+    def second(moved: Tree, step: Step) -> tuple[Tree, Any]:
+        view = select(moved, floats(trained))
+
+        def apply(view: Tree) -> tuple[Tree, Tree]:
+            whole = base.join(merge(view, moved))
+            result = through(jax.tree.map(lambda w: w, whole), step)  # It may change its argument.
+            _check_same_kind(result, whole)
+            result, rest = base.split(result)
+            return as_local(select(result, view), batch_axes), (floats(result), rest)
+
+        changed, pullback, (everything, rest) = jax.vjp(apply, view, has_aux=True)
+        grads, aux = base.gradient(merge(changed, merge(everything, moved)), rest)
+        grads = as_view(grads, view, f"The result of `{gradients.name}`")
+        return conjugate(pullback(conjugate(cast_like(grads, changed)))[0]), aux
+
+    if not jax.tree.leaves(floats(trained)):
+        return gradients
+    # The second pass is of another model, so its loss and statistics are not the ones to keep.
+    return dataclasses.replace(gradients, second=second, aux_is_from_w=True)
+
+
+def _check_same_kind(result: Tree, params: Tree) -> None:
+    def kinds(tree: Tree) -> dict[str, str]:
+        return {
+            jax.tree_util.keystr(path) or "the root": (
+                f"{x.dtype}{list(x.shape)}" if hasattr(x, "dtype") else type(x).__name__
+            )
+            for path, x in jax.tree.leaves_with_path(tree)
+        }
+
+    got, expected = kinds(result), kinds(params)
+    structures = {jax.tree.structure(tree) for tree in (result, params)}
+    if got != expected:
+        path = next(path for path in expected | got if got.get(path) != expected.get(path))
+        has, had = (each.get(path, "nothing") for each in (got, expected))
+        problem = f"at {path} it gave {has} for {had}"
+    elif len(structures) > 1:
+        problem = f"its containers differ from those of this {type(params).__name__}"
+    else:
+        return
+    raise ValueError(
+        "`compress`, or any `through`, must return parameters of the same structure, shapes and"
+        f" dtypes, but {problem}. Build the result with `jax.tree.map`, with zeros for pruned"
+        " weights and `.astype(w.dtype)` on rounded ones."
+    )

@@ -33,7 +33,6 @@ from sam_optax.frame._options import Options, takes_options
 from sam_optax.frame._perturbation import MaskedAscent, perturbed_leaves
 from sam_optax.frame._steering import Radius, auto_settings, refuse_auto
 from sam_optax.frame._step import Step
-from sam_optax.frame._through import passing_through
 from sam_optax.frame._update import Branch, Formula, Inputs, Result, one_update
 
 Combine = Callable[[Tree, Tree, Tree, Step], tuple[Tree, Tree]]
@@ -173,9 +172,8 @@ def method(
             gradients.aux_to.aux = aux
         return merge(u, zero_gradient(w) if updates is None else updates), state
 
-    wrap = through and functools.partial(passing_through, through, set())
     update = Method(
-        run, rho, mask, options["frozen"], options["axis_name"], wrap, period, start_step
+        run, rho, mask, options["frozen"], options["axis_name"], through, period, start_step
     )
     return optax.GradientTransformationExtraArgs(init_state, update)
 

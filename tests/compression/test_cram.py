@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import sam_optax
 from sam_optax import compression, cram
-from sam_optax._guards import compress as guard
+from sam_optax.compression import _trial as guard
 from tests import problem, reference
 from tests.family import RHO, Method, assert_follows, like
 from tests.frame.devices import layouts
@@ -109,6 +109,14 @@ def by_einsum(w):
 TURN = np.float32([[0.6, 0.8], [-0.8, 0.6]])
 
 
+def through(dtype, largest):
+    def function(w):
+        step = abs(w).max() / largest
+        return (w / step).astype(dtype).astype(w.dtype) * step
+
+    return function
+
+
 def on_kernel(function):
     return lambda params, key: params | {"kernel": function(params["kernel"])}
 
@@ -140,6 +148,24 @@ def on_kernel(function):
 def test_a_compress_that_cannot_work_is_refused(compress, message):
     with pytest.raises((TypeError, ValueError), match=message):
         jax.eval_shape(lambda: update(compress))
+
+
+PLAIN_ROUNDINGS = {
+    "sign": jnp.sign,
+    "sign and mean": lambda w: jnp.where(w > 0, 1, -1) * abs(w).mean(0),
+    "int8": through(jnp.int8, 127),
+    "float8": through(jnp.float8_e4m3fn, 448),
+    "in a scan": lambda w: jax.lax.map(by_largest, w),
+    "after pruning": lambda w: by_einsum(w * largest(w, 0.5)),
+}
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.parametrize("function", PLAIN_ROUNDINGS.values(), ids=PLAIN_ROUNDINGS)
+def test_plain_rounding_of_one_layer_is_refused(function, dtype):
+    params = {"bias": jnp.ones(8), "kernel": jnp.ones((32, 8), dtype)}
+    with pytest.raises(ValueError, match=r"to \['kernel'\].*straight-through"):
+        jax.eval_shape(lambda: update(on_kernel(function), params))
 
 
 @pytest.mark.parametrize(
@@ -180,8 +206,13 @@ def with_surrogate(new, surrogate):
         lambda w: with_surrogate(jnp.round(w * 800).clip(-8, 7) / 800, w.clip(-0.01, 0.01)),
         lambda w: w.astype(jnp.float16).astype(w.dtype),
         lambda w: w[::-1],
+        lambda w: with_surrogate(jnp.sign(w), w / 1000),
+        lambda w: (w * largest(w, 0.5)).clip(-0.02, 0.02),
     ],
-    ids=["low rank", "2% kept", "to a mean", "a surrogate", "a fixed range", "float16", "moved"],
+    ids=[
+        *("low rank", "2% kept", "to a mean", "a surrogate", "a fixed range", "float16", "moved"),
+        *("a faint surrogate", "pruned and clipped"),
+    ],
 )
 def test_a_function_with_a_gradient_of_any_kind_is_trained_through(function):
     w = jax.random.normal(jax.random.key(0), (16, 8)) / 100

@@ -1,4 +1,4 @@
-"""Errors for a `compress` that spoils the tree, or that lets no gradient through."""
+"""Tries whether a compressor of the user's lets a gradient through, by taking that gradient."""
 
 import functools
 from collections.abc import Callable
@@ -7,12 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 
+from sam_optax._guards.inspection import follow
 from sam_optax._numerics import Tree, is_traced
 from sam_optax._numerics.arithmetic import is_float, widen
 from sam_optax._numerics.jax_versions import varying_axes
-from sam_optax._params.views import flags_of
 
 # A function may clip or prune at a fixed size, so it has several chances.
 _SCALES = np.array([2**-10, 2**-5, 1, 2**5], np.float32)
@@ -20,37 +21,14 @@ _COTANGENT = 2.0**-14  # Like a real gradient, this fits float16 and underflows 
 _MOST_WEIGHTS = 2**24
 
 
-def check_same_kind(result: Tree, params: Tree) -> None:
-    def kinds(tree: Tree) -> dict[str, str]:
-        return {
-            jax.tree_util.keystr(path) or "the root": (
-                f"{x.dtype}{list(x.shape)}" if hasattr(x, "dtype") else type(x).__name__
-            )
-            for path, x in jax.tree.leaves_with_path(tree)
-        }
-
-    got, expected = kinds(result), kinds(params)
-    structures = {jax.tree.structure(tree) for tree in (result, params)}
-    if got != expected:
-        path = next(path for path in expected | got if got.get(path) != expected.get(path))
-        has, had = (each.get(path, "nothing") for each in (got, expected))
-        problem = f"at {path} it gave {has} for {had}"
-    elif len(structures) > 1:
-        problem = f"its containers differ from those of this {type(params).__name__}"
-    else:
-        return
-    raise ValueError(
-        "`compress` must return parameters of the same structure, shapes and dtypes, but"
-        f" {problem}. Build the result with `jax.tree.map`, with zeros for pruned weights and"
-        " `.astype(w.dtype)` on rounded ones."
-    )
-
-
-def check_gradient_flows(function: Callable[[Tree], Tree], params: Tree, trained: Tree) -> None:
-    """Tries the gradient on made-up weights, at once, even under `jit`. `trained` is a view."""
+def check_gradient_flows(function: Callable[[Tree], Tree], params: Tree, result: Tree) -> None:
+    """`result` is `function(params)`, inside a gradient. The trial runs now, even under `jit`."""
     paths, leaves = zip(*jax.tree.leaves_with_path(params), strict=True)
-    places = np.flatnonzero(flags_of(trained, params)).tolist()
-    places = [i for i in places if jnp.result_type(leaves[i]).itemsize > 1]
+    places = [i for i in _differentiated(leaves) if leaves[i].dtype.itemsize > 1]
+    if not places or _kinds(result) != _kinds(params):  # `cram` has an error for the latter.
+        return
+    if not (with_gradient := _differentiated(jax.tree.leaves(result))):
+        _refuse("the weights that it is given")
     tried, size = [], 0
     for i in sorted(places, key=lambda i: np.size(leaves[i])):
         if size < _MOST_WEIGHTS:
@@ -70,13 +48,11 @@ def check_gradient_flows(function: Callable[[Tree], Tree], params: Tree, trained
         sums = jax.lax.map(trial, (jax.random.split(jax.random.key(0), len(scales)), scales))
         return sums.reshape(len(_SCALES), draws, len(tried), -1).sum(1)
 
-    if not places:
-        return
-    depends, has_gradient = _links(functools.partial(on, places), [leaves[i] for i in places])
-    if not has_gradient.any():
-        _refuse("the weights that it is given")
+    weights = jax.eval_shape(lambda: [_zeros(leaves[i]) for i in places])
+    program = jax.make_jaxpr(functools.partial(on, places))(weights).jaxpr
+    uses_weights = np.compress(follow(program, program.invars)[1], places)
     sums = _run_now(trials)
-    for i in np.compress(depends & ~has_gradient, places):
+    for i in np.setdiff1d(uses_weights, with_gradient):
         if sums is None or i not in tried:  # Where there are numbers, they decide.
             _refuse(jax.tree_util.keystr(paths[i]) or "the weights")
     if sums is None:
@@ -90,22 +66,24 @@ def check_gradient_flows(function: Callable[[Tree], Tree], params: Tree, trained
         _refuse(jax.tree_util.keystr(paths[i]) or "the weights")
 
 
-def _links(function: Callable, like: list[Any]) -> tuple[np.ndarray, np.ndarray]:
-    """For each result, whether it uses the weights, and whether the backward pass uses it."""
+def _kinds(tree: Tree) -> list[tuple]:
+    leaves = jax.tree.leaves_with_path(tree)
+    return [(path, np.shape(x), getattr(x, "dtype", None)) for path, x in leaves]
 
-    def backward(cotangents: list[jax.Array]) -> Any:
-        return jax.vjp(function, [*map(_zeros, like)])[1](cotangents)
 
-    weights = jax.eval_shape(lambda: [*map(_zeros, like)])
-    forward = jax.make_jaxpr(function)(weights).jaxpr
-    reached = set(map(id, forward.invars))
-    for equation in forward.eqns:
-        if not reached.isdisjoint(map(id, equation.invars)):
-            reached.update(map(id, equation.outvars))
-    program = jax.make_jaxpr(backward)(jax.eval_shape(function, weights)).jaxpr
-    used = [*program.outvars, *(x for equation in program.eqns for x in equation.invars)]
-    depends = np.array([id(x) in reached for x in forward.outvars])
-    return depends, np.isin([*map(id, program.invars)], [*map(id, used)])
+def _differentiated(leaves: Any) -> list[int]:
+    """The places of those that the gradient now being taken is following, unlike frozen ones."""
+    found: list[int] = []
+    places = [i for i, x in enumerate(leaves) if is_float(x)]
+
+    def rule(_: tuple, tangents: tuple) -> tuple:
+        found[:] = [i for i, x in zip(places, tangents, strict=True) if type(x) is not SymbolicZero]
+        return (), ()
+
+    nothing = jax.custom_jvp(lambda *_: ())
+    nothing.defjvp(rule, symbolic_zeros=True)
+    nothing(*(leaves[i] for i in places))
+    return found
 
 
 def _trial(function: Callable, like: list[Any], draw: tuple[jax.Array, jax.Array]) -> jax.Array:
