@@ -22,7 +22,7 @@ from sam_optax._training.chain import (
 )
 from sam_optax._training.cuts import Cuts
 from sam_optax._training.loss import loss_of
-from sam_optax._training.step import plan_step
+from sam_optax._training.step import prepare_update
 from sam_optax.frame._gradients import as_gradients, named_by
 
 try:
@@ -80,7 +80,7 @@ class TrainState(train_state.TrainState):
         is_overridden = type(self).apply_gradients is not TrainState.apply_gradients
         own = take_named(self.apply_gradients, keywords) if is_overridden else {}
         added = dataclasses.fields(self)[len(dataclasses.fields(TrainState)) :]
-        grads, gradients, keywords = plan_step(
+        grads, gradients, keywords = prepare_update(
             self.tx,
             loss,
             self.params,
@@ -91,7 +91,7 @@ class TrainState(train_state.TrainState):
             needs_grads=is_overridden,
             model_state=tuple(getattr(self, field.name) for field in added),
         )
-        update = functools.partial(checked_update, self.tx, grads, gradients, **keywords)
+        update = functools.partial(checked_update, self.tx, gradients, **keywords)
         bound = self.replace(tx=optax.GradientTransformationExtraArgs(self.tx.init, update))
         new = bound.apply_gradients(grads=grads, **own).replace(tx=self.tx)
         value, aux, _ = gradients.reply.aux
@@ -167,9 +167,9 @@ class TrainState(train_state.TrainState):
                 updates = None if takes_second_gradients(state) or not grad_fn else grad_fn(params)
             if not method_states(state):
                 return self.tx.update(updates, state, params, **accepted(self.tx, given))
-            return checked_update(
-                self.tx, updates, as_gradients(given), updates, state, params, **given
-            )
+            gradients = as_gradients(given)
+            gradients.reply.sent = updates
+            return checked_update(self.tx, gradients, updates, state, params, **given)
 
         bound = self.replace(tx=optax.GradientTransformation(self.tx.init, update))
         # Flax looks inside the gradients, so it must be given some.

@@ -22,7 +22,7 @@ from sam_optax._training.chain import (
 from sam_optax._training.cuts import Cuts, cut_gradients
 from sam_optax._training.loss import Loss, Outputs, loss_and_aux
 from sam_optax._training.nnx_objects import as_pure, changed_since, contents
-from sam_optax._training.step import plan_step
+from sam_optax._training.step import prepare_update
 from sam_optax._training.subbatch import Fraction
 from sam_optax.frame._gradients import Base
 from sam_optax.frame._offset_method import eval_params
@@ -106,7 +106,7 @@ def step(
         cuts = cuts._replace(ascent_args=lambda *args: ascent_args(*nnx.clone(args)))
     loss = _on_copies(start, loss_fn, has_aux, axis_name)
     is_overridden = type(optimizer).update is not nnx.Optimizer.update
-    grads, planned, keywords = plan_step(
+    grads, planned, keywords = prepare_update(
         optimizer.tx,
         loss,
         params,
@@ -148,7 +148,7 @@ def step(
         used = gradients
         if grad_fn is not gradients:  # A subclass of the optimiser has wrapped it.
             used = dataclasses.replace(used, whole=lambda w: (grad_fn(w), gradients.whole(w)[1]))
-        return checked_update(tx, grads, used, *given, **rest)
+        return checked_update(tx, used, *given, **rest)
 
     optimizer.tx = optax.GradientTransformationExtraArgs(tx.init, update)
     try:

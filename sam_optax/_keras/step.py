@@ -15,7 +15,7 @@ from sam_optax._numerics.arithmetic import cast_like, scale
 from sam_optax._state import MonitorState, states_of_kind
 from sam_optax._training.cuts import Cuts
 from sam_optax._training.loss import Loss, Outputs
-from sam_optax._training.step import plan_step
+from sam_optax._training.step import prepare_update
 from sam_optax._training.subbatch import Fraction, check_fraction
 from sam_optax.frame._door import Method
 from sam_optax.frame._monitor import metrics
@@ -112,7 +112,7 @@ def take_step(
     structure = jax.tree.structure(jax.eval_shape(method.init, params))
     method_state = jax.tree.unflatten(structure, leaves)
     scaled, cuts = _ScaledLoss(gradient), Cuts(ascent_fraction)
-    grads, gradients, _ = plan_step(
+    grads, gradients, _ = prepare_update(
         method, scaled, params, method_state, (batch,), {}, cuts, aux_is_from_w=False
     )
     if gradients.cheap and isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer):

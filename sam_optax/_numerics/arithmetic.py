@@ -146,8 +146,8 @@ def divide(tree: Tree, divisor: jax.Array) -> Tree:
 
 
 def keep_if(ok: Any, new: Tree, old: Tree) -> Tree:
-    """`new` if `ok`, else `old`, in the dtypes of `old`."""
-    return jax.tree.map(lambda n, o: jnp.where(ok, n, o), cast_like(new, old), old)
+    """`new` if `ok`, else `old`, in the dtypes of `old`. A leaf that they share is left alone."""
+    return jax.tree.map(lambda n, o: o if n is o else jnp.where(ok, cast_like(n, o), o), new, old)
 
 
 def flag_unless(ok: Any, tree: Tree) -> Tree:

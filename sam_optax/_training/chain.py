@@ -25,14 +25,13 @@ ORDER = "`optax.chain(method, clipping, weight decay, optimizer)`"
 
 def checked_update(
     tx: Any,
-    grads: Tree,
     gradients: Gradients,
     updates: Tree,
     state: optax.OptState,
     params: Tree,
     **keywords: Any,
 ) -> tuple[Tree, optax.OptState]:
-    """`tx.update(updates, state, params)`, in which the very arrays `grads` must reach the method.
+    """`tx.update(updates, state, params)`, in which the very arrays sent must reach the method.
 
     Whatever weight decay there is in the chain, the result is zero on the leaves that are frozen or
     not floating-point.
@@ -41,7 +40,7 @@ def checked_update(
     updates, new_state = update_with(gradients, tx, updates, state, params, keywords)
     reply = gradients.reply
     method, frozen = reply.method, reply.frozen
-    if method and not method.wraps_optimizer and not _are_same(reply.received, grads):
+    if method and not method.wraps_optimizer and not _are_same(reply.received, reply.sent):
         raise SetupError(
             f"The gradient is clipped before `{method.name}`, or accumulated around it, or"
             " something else changes the gradient before it. The second gradient replaces the"

@@ -92,7 +92,7 @@ def accumulated(
         if microbatches is None:
             aux = jax.tree.map(lambda x: x[0], aux)
         else:
-            aux = _with_one_state(aux, (*args.others, *model_state), size)
+            aux = _with_one_state(aux, (*args.others, *model_state), size, shares)
         return cast_like(total, floats(params)), Outputs(values.sum(), aux, changes)
 
     return gradient
@@ -113,7 +113,7 @@ def _size_of_part(batch: Tree, count: int) -> int:
     return size
 
 
-def _with_one_state(aux: Tree, states: tuple, size: int) -> Tree:
+def _with_one_state(aux: Tree, states: tuple, size: int, shares: jax.Array) -> Tree:
     """The stacked `aux`, in which what is the next value of one of `states` is the parts' mean."""
 
     def form(tree: Tree, start: int = 0) -> list[tuple]:
@@ -128,8 +128,12 @@ def _with_one_state(aux: Tree, states: tuple, size: int) -> Tree:
         return form(tree, 1) in forms
 
     def mean(x: jax.Array) -> jax.Array:
-        # A part that is all padding may have statistics of 0/0. Counters agree between the parts.
-        return jnp.nanmean(widen(x), 0).astype(x.dtype) if is_float(x) else x[0]
+        if not is_float(x):  # Counters agree between the parts.
+            return x[0]
+        # Padding has no say, and may have statistics of 0/0. What shards share must stay shared.
+        counts = (shares != 0) | ~shares.any() if varying_axes(shares) <= varying_axes(x) else None
+        where = None if counts is None else counts.reshape(-1, *[1] * (x.ndim - 1))
+        return jnp.nanmean(widen(x), 0, where=where).astype(x.dtype)
 
     forms = [*filter(is_telling, map(form, _collections(states)))] if jax.tree.leaves(aux) else []
     return jax.tree.map(

@@ -1,4 +1,4 @@
-"""One training step, from the loss to the new parameters. The adapters share `plan_step`."""
+"""One training step, from the loss to the new parameters. The adapters share `prepare_update`."""
 
 import functools
 from collections.abc import Callable
@@ -95,15 +95,15 @@ def step(
     check_arrays_only(params)
     loss = loss_of(loss_fn, has_aux, axis_name)
     cuts = Cuts(ascent_fraction, ascent_args, microbatches, microbatch_weight)
-    grads, gradients, keywords = plan_step(tx, loss, params, state, args, extra_args, cuts)
-    updates, state = checked_update(tx, grads, gradients, grads, state, params, **keywords)
+    g, gradients, keywords = prepare_update(tx, loss, params, state, args, extra_args, cuts)
+    updates, state = checked_update(tx, gradients, g, state, params, **keywords)
     view = floats(params)
     params = merge(optax.apply_updates(view, select(updates, view)), params)
     value, aux, _ = gradients.reply.aux
     return params, state, (value, aux) if has_aux else value
 
 
-def plan_step(
+def prepare_update(
     tx: optax.GradientTransformation,
     loss: Loss,
     params: Tree,
@@ -116,9 +116,9 @@ def plan_step(
     aux_is_from_w: bool = True,
     model_state: tuple = (),
 ) -> tuple[Tree, Gradients, dict[str, Any]]:
-    """What to give `checked_update`. After that, the `Outputs` are in `gradients.reply.aux`.
+    """`g`, and what else to give `checked_update`, after which the reply's aux has the `Outputs`.
 
-    With a cheap ascent the first result is only zeros in place of `g`, unless `needs_grads`.
+    With a cheap ascent `g` is only zeros, unless `needs_grads`.
     """
     axes, w, keywords = bound_axes(loss.axis_name), trained_weights(params), dict(keywords)
     whole: Gradient = functools.partial(loss.gradient, args=args)
@@ -132,7 +132,7 @@ def plan_step(
         whole,
         cheap=cheap,
         cheap_cost=cost,
-        only_to_save=cuts.ascent_fraction == "auto",
+        cheap_is_optional=cuts.ascent_fraction == "auto",
         aux_to=reply if cheap else None,
         aux_is_from_w=aux_is_from_w or not cheap,
         refresh=keywords.pop("refresh", None),
@@ -148,7 +148,7 @@ def plan_step(
         view, value = batch_mean((view, outputs.loss), axes)
         return value + optax.tree.vdot(view, optax.tree.sub(floats(point), floats(fixed))).real
 
-    # What some optimisers want. Beside a cheap ascent, two of them are zeros unless they are used.
+    # What some optimisers want. Beside a cheap ascent, `value` and `grad` are zeros if unused.
     zeros = zeros_like(w)
     given = {"value": jnp.zeros(()), "grad": zeros, "value_fn": value_fn, **keywords}
     for name in keywords:
@@ -156,6 +156,7 @@ def plan_step(
             refuse_unused(name)
     stand_ins = {"value", "grad"} - keywords.keys()
     if cheap and not needs_grads and not is_used(stand_ins, tx, zeros, state, params, given):
+        reply.sent = zeros
         return zeros, gradients, given
 
     view, outputs = whole(as_local(w, axes))
@@ -163,4 +164,5 @@ def plan_step(
     given |= {"value": batch_mean(outputs.loss, axes), "grad": mean, **keywords}
     reply.aux = None if cheap else outputs
     # A method averages for itself, after each shard has made its own perturbation.
-    return local if method_states(state) else mean, gradients, given
+    reply.sent = local if method_states(state) else mean
+    return reply.sent, gradients, given

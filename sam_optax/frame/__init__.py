@@ -12,8 +12,8 @@ An update passes through three files:
 
 To add an option, declare it in `_options.py` and write it as a wrapper. One around the gradient
 functions, like `passing_through` in `_gradients.py`, is applied in `_door.py`. One around the
-update, like `_monitor.py`, is applied in `_method.py`. `momentum_sam` has `_offset_method.py` in
-place of the last two files.
+climb or the update, like `_monitor.py`, is applied in `_method.py`, which also decides when to
+climb. `momentum_sam` has `_offset_method.py` in place of the last two files.
 """
 
 from sam_optax._guards.arguments import (

@@ -76,7 +76,7 @@ class Method:
 
         if self.through:
             gradients = passing_through(self.through, gradients, w, axes.batch)
-        if gradients.needs_checks or frozen or axes.batch:
+        if gradients.is_from_own_loop or frozen or axes.batch:
             gradients = gradients.between(whole_model, checked)
             if self.wraps_optimizer or (updates is not None and gradients.aux_to is None):
                 checked(updates, "`grads`")

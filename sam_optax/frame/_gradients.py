@@ -32,8 +32,9 @@ class Base(NamedTuple):
 
 @dataclasses.dataclass
 class Reply:
-    """What a method leaves for the step that called it, while that is traced."""
+    """What a step and its method note for each other, while they are traced."""
 
+    sent: Tree = None  # The gradient that went into the chain.
     method: Any = None  # The `Method`.
     received: Tree = None  # The gradient that reached it.
     returned: Tree = None  # Its updates.
@@ -47,15 +48,13 @@ class Gradients:
 
     whole: Gradient
     name: str = "loss_fn"  # The user's name for `whole`.
-    needs_checks: bool = False  # Not so if a step has made the functions.
+    is_from_own_loop: bool = False  # If so, the functions are the user's, and are checked.
     second: Callable[[Tree, Step], tuple[Tree, Any]] | None = None  # At `w + ε̂`, if not `whole`.
     base: Base | None = None
 
     cheap: Gradient | None = None  # For the ascent.
     cheap_cost: float | None = None  # As a share of `whole`, if that is known.
-    only_to_save: bool = (
-        False  # Whether a method that takes the whole `g` anyway climbs along that.
-    )
+    cheap_is_optional: bool = False  # If so, a method that needs the whole `g` climbs along that.
 
     aux_to: Any = None  # Whose `aux` to set. The method then takes every gradient itself.
     aux_is_from_w: bool = False  # Whether a pass at `w`, if there is one, gives the aux.
@@ -129,7 +128,7 @@ class GradWithAux:
 OF_UPDATE = "grad_fn", "ascent_grad_fn", "refresh", "param_axes", "axis_name"
 # A chain gives every keyword to every link, so a method can refuse only this library's own.
 _MISPLACED = {"rho", "frozen", "start_step", "monitor", "probe"}
-_MISPLACED |= {"ascent_fraction", "ascent_args", "microbatches"}
+_MISPLACED |= {"ascent_fraction", "ascent_args", "microbatches", "microbatch_weight"}
 _NO_FUNCTION = (
     "SAM takes a second gradient, so `update` needs a function `grad_fn` or `value_fn`, but"
     " got {}. Let `sam_optax.step` take the gradients (in Flax,"
@@ -182,7 +181,7 @@ def as_gradients(keywords: dict[str, Any]) -> Gradients:
     return Gradients(
         whole=no_function if function is None else whole,
         name=name,
-        needs_checks=True,
+        is_from_own_loop=True,
         cheap=ascent_grad_fn and (lambda params: (ascent_grad_fn(params), None)),
         aux_to=grad_fn if has_aux else None,
         refresh=refresh,

@@ -33,7 +33,15 @@ from sam_optax.frame._options import Options, takes_options
 from sam_optax.frame._perturbation import MaskedAscent, perturbed_leaves
 from sam_optax.frame._steering import Radius, auto_settings, refuse_auto
 from sam_optax.frame._step import Step
-from sam_optax.frame._update import Branch, Formula, Inputs, Result, one_update
+from sam_optax.frame._update import (
+    Branch,
+    Formula,
+    Inputs,
+    Result,
+    one_update,
+    with_second_gradient,
+    without_second_gradient,
+)
 
 Combine = Callable[[Tree, Tree, Tree, Step], tuple[Tree, Tree]]
 Reuse = Callable[[Tree, Tree, Step], tuple[Tree, Tree]]
@@ -130,7 +138,7 @@ def method(
     ) -> tuple[Tree, Any]:
         check_state(state, jax.eval_shape(lambda: first_state(w)))
         state = jax.tree.map(jnp.asarray, state)  # Checkpoints come back as NumPy arrays.
-        if needs_g and gradients.only_to_save:
+        if needs_g and gradients.cheap_is_optional:
             gradients = dataclasses.replace(gradients, cheap=None)
         has_started, is_due = _timing(state.step, start_step, period, gradients.refresh, axes.batch)
 
@@ -140,14 +148,16 @@ def method(
         if is_new and is_due is not False:
             perturbed = perturbed_leaves(mask, w)
             check_gradient_function(gradients.whole, gradients.name, w, perturbed, axes, grads)
-            if gradients.cheap and gradients.needs_checks:
+            if gradients.cheap and gradients.is_from_own_loop:
                 check_gradient_function(gradients.cheap, "ascent_grad_fn", w, perturbed)
 
         # `g` is taken here if every branch needs it, so that it is compiled once and outside them.
-        first = None if grads is None else (select(grads, floats(w)), None)
-        if not first and (needs_g or not gradients.cheap):
+        first, u_like = None, floats(w)
+        if grads is not None:
+            u_like = select(grads, u_like)
+            first = u_like, None
+        elif needs_g or not gradients.cheap:
             first = gradients.whole(w)
-        u_like = floats(w) if grads is None or not first else first[0]
         ascent_axes = axes.batch + (axes.unaveraged if gradients.cheap else ())
         inputs = Inputs(w, first, gradients, u_like, axes, ascent_axes)
 
@@ -161,13 +171,15 @@ def method(
             needs_g,
         )
 
-        wrappers: list[Callable[..., Result]] = []
+        branches: list[Branch] = [with_second_gradient, without_second_gradient]
         if is_monitored:
-            wrappers.append(functools.partial(monitored, auto, ascent is None and mask is None))
+            is_unit_ascent = ascent is None and mask is None
+            branches = [functools.partial(monitored, auto, is_unit_ascent, x) for x in branches]
         if axes.are_typed:
-            wrappers.append(_typed_alike)
+            branches = [functools.partial(_typed_alike, x) for x in branches]
 
-        u, state, aux, _info = one_update(formula, inputs, state, has_started, is_due, wrappers)
+        climbing, plain = branches
+        u, state, aux = one_update(climbing, plain, formula, inputs, state, has_started, is_due)
         if gradients.aux_to is not None:
             gradients.aux_to.aux = aux
         return merge(u, zero_gradient(w) if updates is None else updates), state

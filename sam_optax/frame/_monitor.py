@@ -34,8 +34,8 @@ class _MeasuredClimb(NamedTuple):
     direction: Tree
     size: jax.Array
     state: optax.OptState
-    sizes: jax.Array  # The norms of the ascent's gradient, of its direction, of ε̂ and of `w`.
-    sides: jax.Array | None  # The first three `Readings`, if taken on the ascent's own rows.
+    last_readings: jax.Array  # The last four of the `Readings`.
+    first_readings: jax.Array | None  # The first three, if taken on the ascent's own rows.
     gradients: int  # How many the ascent took of its own.
 
 
@@ -70,11 +70,14 @@ def monitored(
         cost += (cheap_cost if on_own_rows else 1) + (bool(cheap) + found.gradients) * cheap_cost
     if info and jax.tree.leaves(info.climb.direction):
         seen = _readings(info, inputs, state.radius.dtype)
-        measures = seen.angle(), divide(seen.g_s, seen.g), divide(seen.epsilon, seen.weights)
-        is_sound = jnp.isfinite(jnp.stack(seen)).all() & info.is_perturbed
-        record = record._make(
-            [*keep_if(is_sound, (*measures, seen.whole), record[:4]), *record[4:]]
+        noted = record._replace(
+            last_angle=seen.angle(),
+            last_growth=divide(seen.g_s, seen.g),
+            last_distance=divide(seen.epsilon, seen.weights),
+            last_norm=seen.whole,
         )
+        is_sound = jnp.isfinite(jnp.stack(seen)).all() & info.is_perturbed
+        record = keep_if(is_sound, noted, record)
         if auto:
             is_too_far = info.is_perturbed & (result.state.radius > 0) & ~info.is_finite
             if not on_own_rows:  # A bad batch spoils `g` too.
@@ -138,14 +141,14 @@ def _measured(
 def _readings(info: Info, inputs: Inputs, dtype: Any) -> Readings:
     """Without the whole batch's `g`, the two gradients compared are those of the ascent's rows."""
     climb: Any = info.climb
-    sides, whole = climb.sides, info.g_s_norm
+    sides, whole = climb.first_readings, info.g_s_norm
     if info.g is not None:
         gap = unevaluated_sum(info.g_s, -1, info.g)
         sides = norms((info.g, info.g_s, gap), inputs.axes.params)
         whole = sides[0]
-    sizes = jnp.concatenate([sides, whole[None], climb.sizes]).astype(dtype)
+    sizes = jnp.concatenate([sides, whole[None], climb.last_readings]).astype(dtype)
     # A shard that holds only padding has no ascent, and does not count in the mean.
-    counts = jnp.isfinite(climb.sizes).all() & (climb.sizes[1] > 0)
+    counts = jnp.isfinite(climb.last_readings).all() & (climb.last_readings[1] > 0)
     total = batch_mean(jnp.where(counts, jnp.append(sizes, 1), 0), inputs.ascent_axes)
     return Readings(*jax.lax.stop_gradient(divide(total[:-1], total[-1])))
 

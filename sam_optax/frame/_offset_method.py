@@ -118,7 +118,7 @@ def offset_method(
     def run(
         updates: Tree, state: Any, params: Tree, gradients: Gradients, axes: NamedAxes, extra: dict
     ) -> tuple[Tree, Any]:
-        if gradients.cheap or (gradients.refresh is not None and not gradients.needs_checks):
+        if gradients.cheap or (gradients.refresh is not None and not gradients.is_from_own_loop):
             raise TypeError(NO_ASCENT)
         own = state._replace(inner_state=None) if is_offset(state) else state
         check_state(own, jax.eval_shape(lambda: own_state(params)))

@@ -110,14 +110,14 @@ def steer(
 ) -> SteeringState:
     """The state after one measurement."""
     share = warmup(auto, step, seen.g.dtype)
-    noise = jnp.clip(jnp.sqrt(divide(seen.g_ascent, seen.whole)), 1, WIDEST_ANGLE / angle)
+    allowance = jnp.clip(jnp.sqrt(divide(seen.g_ascent, seen.whole)), 1, WIDEST_ANGLE / angle)
     growth = jnp.abs(jnp.log(jnp.maximum(divide(seen.g_s, seen.g), 1e-9)))
-    # Round-off alone turns the gradient a little, so the target is never tiny.
-    load = (seen.angle() / noise + growth / 3) / (angle * jnp.maximum(share, 0.25))
-    load /= _ON_OWN_ROWS if is_on_own_rows else 1
-    elapsed = jnp.clip(step - state.last_probe, 1, 5).astype(load.dtype)
-    load = jnp.where(state.has_range, jnp.maximum(load, 0.5), jnp.maximum(load, 0.01))
-    factor = load ** (-0.1 * elapsed)
+    # The measure over its target. Round-off alone turns the gradient, so that is never tiny.
+    excess = (seen.angle() / allowance + growth / 3) / (angle * jnp.maximum(share, 0.25))
+    excess /= _ON_OWN_ROWS if is_on_own_rows else 1
+    elapsed = jnp.clip(step - state.last_probe, 1, 5).astype(excess.dtype)
+    excess = jnp.where(state.has_range, jnp.maximum(excess, 0.5), jnp.maximum(excess, 0.01))
+    factor = excess ** (-0.1 * elapsed)
 
     # The state holds the sizes that would be used after the warm-up.
     unit = divide(seen.weights, seen.direction)  # The radius at which ‖ε̂‖ = ‖w‖.

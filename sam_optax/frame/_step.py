@@ -98,4 +98,4 @@ class Step:
             new: The next value of a part of the memory.
             old: Its value before this step.
         """
-        return jax.tree.map(lambda n, o: o if n is o else keep_if(self._is_finite, n, o), new, old)
+        return keep_if(self._is_finite, new, old)

@@ -4,8 +4,7 @@ Start with `with_second_gradient`. Gradients here are views: trees like the para
 for each leaf that is not floating-point. Each is one shard's own until it is averaged.
 """
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -48,7 +47,7 @@ class Info(NamedTuple):
 
     g: Tree
     g_s: Tree
-    g_s_norm: Any  # `None` if `g` was taken.
+    g_s_norm: Any  # `None` if `g` was taken, as the monitor then takes all the norms at once.
     climb: Climb
     is_perturbed: Any
     is_finite: jax.Array
@@ -114,7 +113,8 @@ def with_second_gradient(formula: Formula, inputs: Inputs, state: Any) -> Result
     state = state._replace(ascent_state=ascent_state)
     if step.age is not None:
         state = state._replace(age=step.if_finite(0, step.age))
-    info = Info(g, g_s, any_sum if g is None else None, climb, is_perturbed, is_finite)
+    g_s_norm = any_sum if g is None else None
+    info = Info(g, g_s, g_s_norm, climb, is_perturbed, is_finite)
     return Result(merge(u, u_like), state, aux, info)
 
 
@@ -130,31 +130,22 @@ def without_second_gradient(formula: Formula, inputs: Inputs, state: Any) -> Res
 
 
 def one_update(
+    climbing: Branch,
+    plain: Branch,
     formula: Formula,
     inputs: Inputs,
     state: Any,
     has_started: Any,
     is_due: Any,
-    wrappers: Sequence[Callable[..., Result]],
-) -> Result:
-    """Takes one of the two branches above, and counts the step.
-
-    A wrapper is given a branch and that branch's arguments. The last is outermost.
-    """
+) -> tuple[Tree, Any, Any]:
+    """`u`, the state and the aux, from one of the two branches above, which options may wrap."""
     if "age" in state._fields:
         age = jnp.where(has_started, optax.safe_increment(state.age), state.age)
         state = state._replace(age=age)
-
-    def take(branch: Branch, formula: Formula = formula) -> Result:
-        for wrapper in wrappers:
-            branch = functools.partial(wrapper, branch)
-        return branch(formula, inputs, state)._replace(info=None)
-
-    result = choose(
+    given = formula, inputs, state
+    u, new_state, aux = choose(
         has_started,
-        lambda: choose(
-            is_due, lambda: take(with_second_gradient), lambda: take(without_second_gradient)
-        ),
-        lambda: take(without_second_gradient, formula._replace(reuse=None)),
+        lambda: choose(is_due, lambda: climbing(*given)[:3], lambda: plain(*given)[:3]),
+        lambda: plain(formula._replace(reuse=None), inputs, state)[:3],
     )
-    return result._replace(state=result.state._replace(step=optax.safe_increment(state.step)))
+    return u, new_state._replace(step=optax.safe_increment(state.step)), aux

@@ -352,6 +352,16 @@ def test_statistics_among_other_variables_keep_their_shape():
     chex.assert_trees_all_close(new, {"batch_stats": {"mean": 1 + x.mean(0)}})
 
 
+def test_a_part_of_padding_has_no_say_in_the_statistics():
+    def loss(w, x, statistics):
+        return w**2, {"mean": x.mean(0)}
+
+    x = np.float32([[1, 2, 3], [0, 0, 0], [3, 4, 5], [0, 0, 0]])
+    cuts = {"microbatches": 2, "microbatch_weight": lambda x: (x != 0).sum(), "has_aux": True}
+    _, _, (_, new) = one_step(SGD, loss, x, {"mean": jnp.ones(3)}, params=1.0, **cuts)
+    np.testing.assert_array_equal(new["mean"], [2, 3, 4])
+
+
 def test_an_argument_that_may_or_may_not_hold_examples_is_refused():
     def loss(params, x, y, labels, weights):
         return apart(params, x * weights[labels][:, None], y)
