@@ -16,6 +16,7 @@ from sam_optax._training.chain import (
     accepted,
     check_keywords,
     checked_update,
+    held_still,
     is_used,
     take_named,
     warn_unless_method,
@@ -166,7 +167,8 @@ class TrainState(train_state.TrainState):
             if grads is None:  # A baseline that shares the loop has no method to take them.
                 updates = None if takes_second_gradients(state) or not grad_fn else grad_fn(params)
             if not method_states(state):
-                return self.tx.update(updates, state, params, **accepted(self.tx, given))
+                updates, state = self.tx.update(updates, state, params, **accepted(self.tx, given))
+                return held_still(updates, params), state
             gradients = as_gradients(given)
             gradients.reply.sent = updates
             return checked_update(self.tx, gradients, updates, state, params, **given)

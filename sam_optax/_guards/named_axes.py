@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import jax
 
 from sam_optax._guards import SetupError
-from sam_optax._numerics import Tree
-from sam_optax._numerics.jax_versions import axis_size, named_device_axes, varying_axes
+from sam_optax._numerics import Tree, axis_size, named_device_axes, varying_axes
 from sam_optax._numerics.mesh_axes import Axes, AxisName, as_local, is_tracked, varying_anywhere
 from sam_optax._params.views import floats
 

@@ -13,9 +13,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from sam_optax._numerics import Tree
+from sam_optax._numerics import Tree, varying_axes
 from sam_optax._numerics.arithmetic import add_scaled, flush_subnormal, scalar_dtype, widen
-from sam_optax._numerics.jax_versions import varying_axes
 from sam_optax._numerics.many_leaves import sum_leaf_by_leaf, sum_together
 from sam_optax._numerics.mesh_axes import Axes, as_varying, may_be_split, splitting_axes
 

@@ -5,9 +5,8 @@ from typing import Any
 
 import jax
 
-from sam_optax._numerics import Tree
+from sam_optax._numerics import Tree, cast_to_varying, varying_axes
 from sam_optax._numerics.arithmetic import is_float, scale, widen
-from sam_optax._numerics.jax_versions import cast_to_varying, varying_axes
 
 Axes = tuple[Hashable, ...]
 AxisName = Hashable | Axes | None

@@ -14,11 +14,11 @@ import jax
 import optax
 
 from sam_optax._guards import NoMethodWarning, SetupError, warn
-from sam_optax._numerics import Tree
+from sam_optax._numerics import Tree, can_be_traced
 from sam_optax._params.views import floats, others, select, with_values, zeros_like
 from sam_optax._state import is_offset, method_states, states_of_kind, takes_second_gradients
 from sam_optax._training.cuts import Cuts
-from sam_optax.frame._gradients import Gradients, Reply
+from sam_optax.frame._gradients import Gradients, Reply, no_function
 
 ORDER = "`optax.chain(method, clipping, weight decay, optimizer)`"
 
@@ -31,15 +31,16 @@ def checked_update(
     params: Tree,
     **keywords: Any,
 ) -> tuple[Tree, optax.OptState]:
-    """`tx.update(updates, state, params)`, in which the very arrays sent must reach the method.
-
-    Whatever weight decay there is in the chain, the result is zero on the leaves that are frozen or
-    not floating-point.
-    """
+    """`tx.update(updates, state, params)`, in which the very arrays sent must reach the method."""
     _check_links(state)
     updates, new_state = update_with(gradients, tx, updates, state, params, keywords)
     reply = gradients.reply
-    method, frozen = reply.method, reply.frozen
+    method = reply.method
+    if not method and gradients.whole is not no_function and takes_second_gradients(state):
+        raise SetupError(
+            "Something around the method replaces the step's `grad_fn`, so the step cannot tell it"
+            f" what to do. Put the method first, with nothing around it: {ORDER}."
+        )
     if method and not method.wraps_optimizer and not _are_same(reply.received, reply.sent):
         raise SetupError(
             f"The gradient is clipped before `{method.name}`, or accumulated around it, or"
@@ -55,10 +56,15 @@ def checked_update(
                 " unperturbed weights and `eval_params` is wrong. Move that inside:"
                 f" `{method.name}(optax.chain(optimizer, that), rho)`."
             )
+    return held_still(updates, params, reply.frozen), new_state
+
+
+def held_still(updates: Tree, params: Tree, frozen: Tree = None) -> Tree:
+    """With zeros, whatever the weight decay, on leaves that are frozen or not floating-point."""
     if isinstance(params, optax.LookaheadParams):
         frozen = optax.LookaheadParams(frozen, frozen)
     moving = select(updates, others(floats(params), frozen))
-    return with_values(moving, zeros_like(others(params, moving))), new_state
+    return with_values(moving, zeros_like(others(params, moving)))
 
 
 def _check_links(state: optax.OptState) -> None:
@@ -146,11 +152,8 @@ def is_used(
     """Whether the optimiser needs any of these keywords, by a trace in which the method is idle."""
     idle = Gradients(lambda _: (grads, None), is_rehearsal=True, reply=reply or Reply())
     given = keywords | dict.fromkeys(names, _Useless())
-    try:
-        jax.eval_shape(lambda: update_with(idle, tx, grads, state, params, given))
-    except Exception:  # If the fault lies elsewhere, the real update raises it again.
-        return True
-    return False
+    # If the fault lies elsewhere, the real update raises it again.
+    return not can_be_traced(lambda: update_with(idle, tx, grads, state, params, given))
 
 
 def refuse_unused(name: str) -> NoReturn:

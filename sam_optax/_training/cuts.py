@@ -1,5 +1,6 @@
 """The keywords of a step that cut the batch: a cheap ascent, and microbatches."""
 
+import functools
 import itertools
 import math
 import numbers
@@ -13,7 +14,7 @@ import optax
 from sam_optax._guards.arguments import check_function, check_integer
 from sam_optax._guards.inspection import Gradient
 from sam_optax._guards.named_axes import bound_axes
-from sam_optax._numerics import Tree
+from sam_optax._numerics import Tree, can_be_traced
 from sam_optax._numerics.mesh_axes import as_local
 from sam_optax._params.views import is_variable
 from sam_optax._state import method_states, without_record
@@ -127,19 +128,17 @@ def find_batch(loss: Loss, w: Tree, args: tuple) -> Arguments:
     candidates = [i for i in range(1, len(args)) if any(map(has_rows, leaves[i]))]
     if not candidates or examples == 1:
         return Arguments(args, (0, *candidates))
-    fitting, errors = [], []
-    for count in range(len(candidates) + 1) if len(candidates) <= _MOST_CANDIDATES else ():
-        for chosen in itertools.combinations(candidates, count):
-            try:
-                jax.eval_shape(lambda chosen=chosen: trace((0, *chosen)))
-                fitting.append(chosen)
-            except Exception as error:  # Each library has its own for shapes that do not fit.
-                errors.append(error)
+    counts = range(len(candidates) + 1) if len(candidates) <= _MOST_CANDIDATES else ()
+    choices = [chosen for n in counts for chosen in itertools.combinations(candidates, n)]
+    fitting = [x for x in choices if can_be_traced(functools.partial(trace, (0, *x)))]
     if len(fitting) == 1:
         return Arguments(args, (0, *fitting[0]))
-    if errors and not fitting:
-        errors[-1].add_note(f"The step was trying which arguments of `loss_fn` to cut. {_FIX}")
-        raise errors[-1]
+    if choices and not fitting:
+        try:
+            jax.eval_shape(lambda: trace((0, *candidates)))
+        except Exception as error:  # Each library has its own for shapes that do not fit.
+            error.add_note(f"The step was trying which arguments of `loss_fn` to cut. {_FIX}")
+            raise
     unclear = [i for i in candidates if len({i in chosen for chosen in fitting}) != 1]
     raise ValueError(
         f"The step cannot tell whether to cut {', '.join(f'`args[{i}]`' for i in unclear)} with the"

@@ -11,9 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from sam_optax._guards.named_axes import bound_axes
-from sam_optax._numerics import Tree
+from sam_optax._numerics import Tree, varying_axes
 from sam_optax._numerics.arithmetic import add_scaled, cast_like, is_float, keep_if, nonzero, widen
-from sam_optax._numerics.jax_versions import varying_axes
 from sam_optax._numerics.mesh_axes import Axes, as_local, as_varying, batch_mean
 from sam_optax._params.views import floats, is_variable
 from sam_optax._training.loss import Loss, Outputs
@@ -57,7 +56,7 @@ def accumulated(
         return lambda params: loss.gradient(params, args.all)
     count, batch_axes = microbatches or 1, bound_axes(loss.axis_name)
     size = _size_of_part(args.batch, count)
-    weighted = None if weight is None else _shares(args.batch, count, weight, batch_axes)
+    shares = _shares(args.batch, count, weight, batch_axes)
 
     def on_part(params: Tree, index: Any, changes: Any) -> tuple[Tree, Outputs]:
         part = args.with_batch(_part(args.batch, count, index))
@@ -76,8 +75,6 @@ def accumulated(
         )
 
     def gradient(params: Tree) -> tuple[Tree, Outputs]:
-        shares = jnp.full(count, 1 / count, float) if weighted is None else weighted
-
         def add_part(carry: Any, index: jax.Array) -> Any:
             (total, changes), share = carry, shares[index]
             grads, new = on_part(params, index, changes)
@@ -161,8 +158,10 @@ def _part(batch: Tree, count: int, index: Any) -> Tree:
     return jax.tree.map(take, batch)
 
 
-def _shares(batch: tuple, count: int, weight: Weight, batch_axes: Axes) -> jax.Array:
+def _shares(batch: tuple, count: int, weight: Weight | None, batch_axes: Axes) -> jax.Array:
     """Each part's factor. Their sum is 1, or under `axis_name` it is 1 in the mean over shards."""
+    if weight is None:
+        return jnp.full(count, 1 / count, float)
     try:
         inspect.signature(weight).bind(*batch)
     except TypeError:

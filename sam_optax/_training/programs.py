@@ -6,8 +6,7 @@ from typing import Any
 import jax
 from jax.extend import core
 
-from sam_optax._numerics import Tree, is_traced
-from sam_optax._numerics.jax_versions import INLINE
+from sam_optax._numerics import INLINE, Tree, is_traced
 from sam_optax._params.views import floats, merge, with_values
 
 

@@ -11,14 +11,21 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 
 from sam_optax._guards.inspection import follow
-from sam_optax._numerics import Tree, is_traced
+from sam_optax._numerics import Tree, is_traced, varying_axes
 from sam_optax._numerics.arithmetic import is_float, widen
-from sam_optax._numerics.jax_versions import varying_axes
 
 # A function may clip or prune at a fixed size, so it has several chances.
 _SCALES = np.array([2**-10, 2**-5, 1, 2**5], np.float32)
 _COTANGENT = 2.0**-14  # Like a real gradient, this fits float16 and underflows in float8.
 _MOST_WEIGHTS = 2**24
+
+
+def require_gradient(result: Tree, given: Tree) -> None:
+    """Refuses a `result` that has none at all in `given`. Both are inside a gradient."""
+    leaves = jax.tree.leaves(given)
+    has_digits = any(leaves[i].dtype.itemsize > 1 for i in _differentiated(leaves))
+    if has_digits and not _differentiated(jax.tree.leaves(result)):
+        _refuse("the weights that it is given")
 
 
 def check_gradient_flows(function: Callable[[Tree], Tree], params: Tree, result: Tree) -> None:
@@ -27,8 +34,8 @@ def check_gradient_flows(function: Callable[[Tree], Tree], params: Tree, result:
     places = [i for i in _differentiated(leaves) if leaves[i].dtype.itemsize > 1]
     if not places or _kinds(result) != _kinds(params):  # `cram` has an error for the latter.
         return
-    if not (with_gradient := _differentiated(jax.tree.leaves(result))):
-        _refuse("the weights that it is given")
+    require_gradient(result, params)
+    with_gradient = _differentiated(jax.tree.leaves(result))
     tried, size = [], 0
     for i in sorted(places, key=lambda i: np.size(leaves[i])):
         if size < _MOST_WEIGHTS:

@@ -42,6 +42,7 @@ class Method:
     start_step: Any = 0
     wraps_optimizer: bool = False
     name: str = "method"
+    __name__ = "update"  # For tools that expect a function.
 
     def __call__(
         self, updates: Tree, state: Any, params: Tree = None, **keywords: Any

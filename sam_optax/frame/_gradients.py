@@ -19,6 +19,7 @@ from sam_optax._numerics.arithmetic import cast_like, conjugate, flag_unless
 from sam_optax._numerics.mesh_axes import Axes, AxisName, as_local
 from sam_optax._params.views import floats, merge, others, select
 from sam_optax._state import memory_of, with_memory
+from sam_optax.compression._trial import require_gradient
 from sam_optax.frame._step import Step
 
 
@@ -130,12 +131,13 @@ OF_UPDATE = "grad_fn", "ascent_grad_fn", "refresh", "param_axes", "axis_name"
 _MISPLACED = {"rho", "frozen", "start_step", "monitor", "probe"}
 _MISPLACED |= {"ascent_fraction", "ascent_args", "microbatches", "microbatch_weight"}
 _NO_FUNCTION = (
-    "SAM takes a second gradient, so `update` needs a function `grad_fn` or `value_fn`, but"
-    " got {}. Let `sam_optax.step` take the gradients (in Flax,"
-    " `sam_optax.linen.TrainState` or `sam_optax.nnx.step`), with no wrapper around the method,"
-    " or call `tx.update(grads, state, params, grad_fn=jax.grad(lambda p: loss(p, batch)))`. In"
-    " a trainer whose step you cannot change, such as Tunix's or NumPyro's, give it the plain"
-    " optimiser and the loss `sam_optax.sharpness_aware(loss_fn)`, or else the optimiser"
+    "SAM takes a second gradient, so `update` needs a function `grad_fn` or `value_fn`, but got {}."
+    " Let `sam_optax.step` take the gradients (in Flax, `sam_optax.linen.TrainState` or"
+    " `sam_optax.nnx.step`), or call `tx.update(grads, state, params, grad_fn=jax.grad(lambda p:"
+    " loss(p, batch)))`. A wrapper that passes no keywords on goes after the method, as in"
+    " `optax.chain(method, optax.lookahead(optimizer, 5, 0.5))`. In a trainer whose step you cannot"
+    " change, such as Tunix's or NumPyro's, give it the plain optimiser and the loss"
+    " `sam_optax.sharpness_aware(loss_fn)`, or else the optimiser"
     " `sam_optax.momentum_sam(optimizer, rho)`. docs/guides/trainers.md has the recipes."
 )
 
@@ -237,6 +239,7 @@ def passing_through(
             result = through(jax.tree.map(lambda w: w, whole), step)  # It may change its argument.
             _check_same_kind(result, whole)
             result, rest = base.split(result)
+            require_gradient(select(result, view), view)
             return as_local(select(result, view), batch_axes), (floats(result), rest)
 
         changed, pullback, (everything, rest) = jax.vjp(apply, view, has_aux=True)

@@ -19,6 +19,7 @@ from sam_optax._guards.arguments import (
     check_whole_model,
     value_at,
 )
+from sam_optax._guards.averaging import check_averaged
 from sam_optax._guards.inspection import check_gradient_function
 from sam_optax._guards.named_axes import NamedAxes, check_state_stays_shared
 from sam_optax._numerics import Tree, is_always, is_staging, is_traced
@@ -147,7 +148,9 @@ def method(
         grads = updates if gradients.aux_to is None else None
         if is_new and is_due is not False:
             perturbed = perturbed_leaves(mask, w)
-            check_gradient_function(gradients.whole, gradients.name, w, perturbed, axes, grads)
+            program = check_gradient_function(gradients.whole, gradients.name, w, perturbed)
+            if program and axes.unaveraged:
+                check_averaged(program, gradients.name, w, grads, axes)
             if gradients.cheap and gradients.is_from_own_loop:
                 check_gradient_function(gradients.cheap, "ascent_grad_fn", w, perturbed)
 

@@ -82,3 +82,9 @@ def test_a_rule_that_hides_a_nan_can_spoil_neither_the_memory_nor_the_warning():
 def test_a_rule_s_wrong_result_is_named(combine, message):
     with pytest.raises((TypeError, ValueError), match=message):
         jax.eval_shape(lambda: run(frame.method(combine, init=jnp.zeros_like), [[1.0, 0.0]]))
+
+
+def test_a_through_with_no_gradient_is_refused():
+    tx = frame.method(lambda g, g_s, memory, _: (g_s, memory), through=lambda w, _: jnp.round(w))
+    with pytest.raises(ValueError, match="straight-through"):
+        run(tx, [[1.0, 0.0]])

@@ -66,6 +66,14 @@ def test_a_penalty_on_the_argument_does_not_hide_it():
         )
 
 
+def test_a_penalty_towards_other_weights_does_not_hide_it_either():
+    def near(q):
+        return decay(optax.tree.sub(q, optax.tree.scale(0.5, PARAMS)))
+
+    with pytest.raises(ValueError, match="closes over"):
+        jax.jit(lambda w: sam_optax.value_and_grad(lambda q: loss(w) + near(q))(w))(PARAMS)
+
+
 def test_a_mask_on_leaves_that_the_loss_never_uses_is_told():
     tx, params = sam_optax.sam(mask={"used": False, "spare": True}), {"used": PARAMS, "spare": 1.0}
     with pytest.raises(ValueError, match="`mask`"):

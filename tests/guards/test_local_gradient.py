@@ -44,6 +44,12 @@ def test_a_local_loss_is_told(mapping, loss):
         trace(mapping, jax.grad(loss))
 
 
+def test_a_loss_that_is_averaged_only_for_the_log_is_told():
+    gradient = jax.grad(lambda *x: (scanned(*x), mean(scanned(*x))), has_aux=True)
+    with pytest.raises(sam_optax.SetupError, match="n times too large"):
+        trace("shard_map", lambda *x: gradient(*x)[0])
+
+
 def test_a_step_under_pmap_whose_loss_is_averaged_is_refused():
     tx, w = optax.chain(sam_optax.sam(), optax.sgd(0.1)), jnp.ones((3, 2, 2))
 
@@ -60,6 +66,15 @@ RIGHT = {
         lambda w, x: jax.grad(lambda p, x: mean(scanned(p, x)))(w, x / 255.0),
     ),
     "the sum is divided": ("shard_map", lambda w, x: jax.grad(scanned)(w, x) / 4),
+    "the sum is divided inside jit": ("shard_map", jax.jit(lambda *x: jax.grad(scanned)(*x) / 4)),
+    "a vector is averaged": (
+        "shard_map",
+        jax.grad(lambda w, x: mean(jnp.tanh(x @ w[0])).mean()),
+    ),
+    "decay and a mask come after": (
+        "pmap",
+        lambda w, x: (mean(jax.grad(scanned)(w, x)) + 0.1 * w) * (x[0] > 0),
+    ),
     "layer by layer": ("pmap", lambda w, x: jnp.stack([*map(mean, jax.grad(scanned)(w, x))])),
     "inside jit, then clipped": (
         "pmap",

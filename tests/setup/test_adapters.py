@@ -98,6 +98,23 @@ def test_a_method_alone_is_told(step):
 
 
 @every_step
+def test_a_wrapper_that_hides_the_step_from_its_method_is_told(step):
+    def update(*args, grad_fn, **rest):
+        return SAM.update(*args, grad_fn=lambda w: grad_fn(w), **rest)
+
+    with pytest.raises(s.SetupError, match="replaces the step's `grad_fn`"):
+        step(chain(SAM._replace(update=update), SGD))
+    with pytest.raises(ValueError, match="goes after the method"):
+        step(chain(optax.GradientTransformation(*SAM), SGD))
+
+
+def test_linen_s_baseline_does_not_decay_an_integer():
+    tx = optax.add_decayed_weights(-0.5)
+    state = TrainState.create(apply_fn=None, params={"n": jnp.int32(8), "w": 8.0}, tx=tx)
+    assert state.apply_gradients(grads={"n": 0, "w": 0.0}).params == {"n": 8, "w": 4}
+
+
+@every_step
 def test_an_identity_before_the_method_is_no_fault(step):
     got, expected = step(chain(optax.identity(), SAM, SGD)), step(chain(SAM, SGD))
     np.testing.assert_allclose(got["bias"], expected["bias"], rtol=1e-6)

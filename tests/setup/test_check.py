@@ -126,7 +126,7 @@ def test_centralised_gradients_of_matrices_alone_pass(frozen):
 
 def test_a_closure_behind_weight_decay_is_named():
     def closes_over(p):
-        return jnp.sum(X[:, :2] @ PARAMS["kernel"]) + jnp.sum(p["kernel"] ** 2)
+        return jnp.sum(jnp.ones(2) @ PARAMS["kernel"]) + jnp.sum(p["kernel"] ** 2)
 
     with pytest.raises(s.SetupError, match="closes over"):
         s.check_setup(chain(SAM, SGD), PARAMS, closes_over)

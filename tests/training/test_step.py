@@ -352,6 +352,16 @@ def test_statistics_among_other_variables_keep_their_shape():
     chex.assert_trees_all_close(new, {"batch_stats": {"mean": 1 + x.mean(0)}})
 
 
+def test_finding_the_batch_and_the_keywords_leaks_no_tracer():
+    tx = SAM.optimizer(optax.chain(SGD, optax.contrib.reduce_on_plateau()))
+    with jax.checking_leaks():
+        jax.eval_shape(
+            lambda w, *batch: sam_optax.step(tx, apart, w, tx.init(w), *batch, ascent_fraction=0.5),
+            problem.params(),
+            *BATCH,
+        )
+
+
 def test_a_part_of_padding_has_no_say_in_the_statistics():
     def loss(w, x, statistics):
         return w**2, {"mean": x.mean(0)}
