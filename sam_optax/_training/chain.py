@@ -152,8 +152,10 @@ def is_used(
     """Whether the optimiser needs any of these keywords, by a trace in which the method is idle."""
     idle = Gradients(lambda _: (grads, None), is_rehearsal=True, reply=reply or Reply())
     given = keywords | dict.fromkeys(names, _Useless())
-    # If the fault lies elsewhere, the real update raises it again.
-    return not can_be_traced(lambda: update_with(idle, tx, grads, state, params, given))
+    # `typeof` refuses one that is handed on as it is. Any other fault shows in the real update too.
+    return not can_be_traced(
+        lambda: jax.tree.map(jax.typeof, update_with(idle, tx, grads, state, params, given))
+    )
 
 
 def refuse_unused(name: str) -> NoReturn:

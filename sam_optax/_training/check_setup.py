@@ -182,13 +182,14 @@ def check_setup(
     perturbed = perturbed_leaves(method.mask, Frozen(method.frozen, w).trained)
     if is_offset(own := method_states(start)[0]):
         perturbed = own.way_back()
+
+    @compiled
+    def check_loss_fn() -> None:
+        """Only here does a loss that closes over the parameters hold the arrays it is given."""
+        check_gradient_function(lambda p: loss.gradient(p, args), "loss_fn", w, perturbed)
+
     try:
-        # Only here does a loss that closes over the parameters hold the arrays that it is given.
-        compiled(
-            lambda: check_gradient_function(
-                lambda p: loss.gradient(p, args), "loss_fn", w, perturbed
-            )
-        )()
+        check_loss_fn()
         program = take_step.trace(floats(params), start, 1.0).jaxpr.jaxpr
     except NameError as error:
         error.add_note("If `loss_fn` averages over devices, pass `check_setup` that `axis_name=`.")
