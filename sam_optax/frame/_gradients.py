@@ -43,7 +43,7 @@ class Reply:
     aux: Any = None
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Gradients:
     """One batch's gradients, and all else that goes from a step to its method."""
 
