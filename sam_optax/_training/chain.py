@@ -18,7 +18,7 @@ from sam_optax._numerics import Tree, can_be_traced
 from sam_optax._params.views import floats, others, select, with_values, zeros_like
 from sam_optax._state import is_offset, method_states, states_of_kind, takes_second_gradients
 from sam_optax._training.cuts import Cuts
-from sam_optax.frame._gradients import Gradients, Reply, no_function
+from sam_optax.frame._gradients import Gradients, no_function
 
 ORDER = "`optax.chain(method, clipping, weight decay, optimizer)`"
 
@@ -147,10 +147,9 @@ def is_used(
     state: optax.OptState,
     params: Tree,
     keywords: dict[str, Any],
-    reply: Reply | None = None,
 ) -> bool:
     """Whether the optimiser needs any of these keywords, by a trace in which the method is idle."""
-    idle = Gradients(lambda _: (grads, None), is_rehearsal=True, reply=reply or Reply())
+    idle = Gradients(lambda _: (grads, None), is_rehearsal=True)
     given = keywords | dict.fromkeys(names, _Useless())
     # `typeof` refuses one that is handed on as it is. Any other fault shows in the real update too.
     return not can_be_traced(

@@ -1,5 +1,6 @@
 """`check_setup`: the real step, run a few times, for what no trace can show."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -13,20 +14,20 @@ import optax
 from sam_optax._guards import SetupError
 from sam_optax._guards.arguments import check_arrays_only
 from sam_optax._guards.inspection import check_gradient_function, follow
-from sam_optax._numerics import Tree
+from sam_optax._numerics import Tree, is_always
 from sam_optax._numerics.arithmetic import add_scaled, is_float
 from sam_optax._numerics.mesh_axes import Axes, AxisName, batch_mean
 from sam_optax._numerics.norms import norm
 from sam_optax._params.views import floats, is_numeric, merge, trained_weights, zeros_like
 from sam_optax._state import is_offset, method_states
-from sam_optax._training.chain import ORDER, is_used
+from sam_optax._training.chain import ORDER, update_with
 from sam_optax._training.cuts import find_batch
 from sam_optax._training.loss import Loss, loss_and_aux, loss_of
 from sam_optax._training.microbatches import Weight, accumulated, with_new_keys
 from sam_optax._training.step import step
 from sam_optax._training.subbatch import count_examples, share_of_batch
 from sam_optax.frame._door import Frozen, Method
-from sam_optax.frame._gradients import Reply
+from sam_optax.frame._gradients import Gradients, no_function
 from sam_optax.frame._offset_method import eval_params
 from sam_optax.frame._perturbation import perturbed_leaves
 from sam_optax.frame._steering import auto_settings
@@ -212,7 +213,8 @@ def check_setup(
     if parts or extra_args.get("ascent_fraction"):
         _check_cutting(loss, w, args, parts, weight, compiled)
     # An injected schedule may start at 0.
-    if is_numeric(method.rho) and method.rho == 0 and not _has_injected_schedule(state):
+    is_zero = is_numeric(method.rho) and is_always(method.rho, 0)
+    if is_zero and not _has_injected_schedule(state):
         raise SetupError("`rho` is 0, so nothing is perturbed. Start at `rho=0.05`.")
 
     own = method_states(state)[0]
@@ -234,10 +236,12 @@ def check_setup(
 def _method_in(tx: Any, state: optax.OptState, params: Tree) -> Method:
     if not method_states(state):
         raise SetupError(f"There is no SAM method in the chain. Put one first: {ORDER}.")
-    reply = Reply()
-    is_used([], tx, zeros_like(trained_weights(params)), state, params, {"value": 0.0}, reply)
+    idle, zeros = Gradients(no_function, is_rehearsal=True), zeros_like(trained_weights(params))
+    # Not traced, so that injected settings are numbers. A fault shows again in the real step.
+    with contextlib.suppress(Exception):
+        update_with(idle, tx, zeros, state, params, {"value": 0.0})
     # Only `momentum_sam` can work inside a wrapper that passes no keywords on. It cannot reply.
-    return reply.method or Method(tx.update, None, wraps_optimizer=True, name="momentum_sam")
+    return idle.reply.method or Method(tx.update, None, wraps_optimizer=True, name="momentum_sam")
 
 
 def _as_one_shard(axes: Axes, function: Callable) -> Any:
