@@ -331,7 +331,7 @@ def hessian_trace(
     """
     objective = Objective(loss_fn, params, batches, batch_weight, frozen)
     sums = _leaf_sums(objective, key, probes, progress)
-    return _mean_and_error(np.sum(jax.tree.leaves(sums), axis=0))
+    return _mean_and_error(np.stack(jax.tree.leaves(sums)).sum(axis=0))
 
 
 def layer_traces(
