@@ -24,10 +24,8 @@ def check_averaged(
     program: core.ClosedJaxpr, name: str, params: Tree, grads: Tree, axes: NamedAxes
 ) -> None:
     """`program` is the second gradient's. The past of the first, `grads`, cannot be seen."""
-    if varying_anywhere(grads) - set(
-        axes.params
-    ):  # Both are local, so the user reduces the result.
-        return
+    if varying_anywhere(grads) - set(axes.params):
+        return  # Both are local, so the user reduces the result.
     differing = set().union(*map(varying_axes, program.out_avals))
     for axis in () if grads is None else differing - varying_anywhere((grads, floats(params))):
         _refuse(name, _LOCAL, axis)

@@ -17,7 +17,7 @@ from sam_optax._guards.named_axes import bound_axes
 from sam_optax._numerics import Tree, can_be_traced
 from sam_optax._numerics.mesh_axes import as_local
 from sam_optax._params.views import is_variable
-from sam_optax._state import method_states, without_record
+from sam_optax._state import method_states, takes_second_gradients, without_record
 from sam_optax._training.loss import Loss
 from sam_optax._training.microbatches import Arguments, Weight, accumulated
 from sam_optax._training.subbatch import (
@@ -50,7 +50,7 @@ def cut_gradients(
     fraction, ascent_args, microbatches, weight = cuts
     if not (methods := method_states(state)):  # A plain optimiser shares the loop as a baseline.
         fraction = ascent_args = None
-    elif (fraction or ascent_args) and not hasattr(methods[0], "num_second_grads"):
+    elif (fraction or ascent_args) and not takes_second_gradients(methods):
         raise TypeError(NO_ASCENT)
     if fraction == "auto":
         passes = 1 if without_record(methods[0])[1] is None else 2  # Measuring takes one more.

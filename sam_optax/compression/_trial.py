@@ -22,17 +22,15 @@ _MOST_WEIGHTS = 2**24
 
 def require_gradient(result: Tree, given: Tree) -> None:
     """Refuses a `result` that has none at all in `given`. Both are inside a gradient."""
-    leaves = jax.tree.leaves(given)
-    has_digits = any(leaves[i].dtype.itemsize > 1 for i in _differentiated(leaves))
-    if has_digits and not _differentiated(jax.tree.leaves(result)):
+    if _trained(jax.tree.leaves(given)) and not _differentiated(jax.tree.leaves(result)):
         _refuse("the weights that it is given")
 
 
 def check_gradient_flows(function: Callable[[Tree], Tree], params: Tree, result: Tree) -> None:
     """`result` is `function(params)`, inside a gradient. The trial runs now, even under `jit`."""
     paths, leaves = zip(*jax.tree.leaves_with_path(params), strict=True)
-    places = [i for i in _differentiated(leaves) if leaves[i].dtype.itemsize > 1]
-    if not places or _kinds(result) != _kinds(params):  # `cram` has an error for the latter.
+    places = _trained(leaves)
+    if not places or kinds(result) != kinds(params):  # `cram` has an error for the latter.
         return
     require_gradient(result, params)
     with_gradient = _differentiated(jax.tree.leaves(result))
@@ -73,9 +71,19 @@ def check_gradient_flows(function: Callable[[Tree], Tree], params: Tree, result:
         _refuse(jax.tree_util.keystr(paths[i]) or "the weights")
 
 
-def _kinds(tree: Tree) -> list[tuple]:
-    leaves = jax.tree.leaves_with_path(tree)
-    return [(path, np.shape(x), getattr(x, "dtype", None)) for path, x in leaves]
+def kinds(tree: Tree) -> dict[str, str]:
+    """Each leaf's dtype and shape, by its path."""
+    return {
+        jax.tree_util.keystr(path) or "the root": (
+            f"{x.dtype}{list(x.shape)}" if hasattr(x, "dtype") else type(x).__name__
+        )
+        for path, x in jax.tree.leaves_with_path(tree)
+    }
+
+
+def _trained(leaves: Any) -> list[int]:
+    """The places of those that are differentiated, and have more than a byte to hold a gradient."""
+    return [i for i in _differentiated(leaves) if leaves[i].dtype.itemsize > 1]
 
 
 def _differentiated(leaves: Any) -> list[int]:

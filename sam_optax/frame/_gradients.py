@@ -19,7 +19,7 @@ from sam_optax._numerics.arithmetic import cast_like, conjugate, flag_unless
 from sam_optax._numerics.mesh_axes import Axes, AxisName, as_local
 from sam_optax._params.views import floats, merge, others, select
 from sam_optax._state import memory_of, with_memory
-from sam_optax.compression._trial import require_gradient
+from sam_optax.compression._trial import kinds, require_gradient
 from sam_optax.frame._step import Step
 
 
@@ -254,14 +254,6 @@ def passing_through(
 
 
 def _check_same_kind(result: Tree, params: Tree) -> None:
-    def kinds(tree: Tree) -> dict[str, str]:
-        return {
-            jax.tree_util.keystr(path) or "the root": (
-                f"{x.dtype}{list(x.shape)}" if hasattr(x, "dtype") else type(x).__name__
-            )
-            for path, x in jax.tree.leaves_with_path(tree)
-        }
-
     got, expected = kinds(result), kinds(params)
     structures = {jax.tree.structure(tree) for tree in (result, params)}
     if got != expected:

@@ -91,9 +91,8 @@ def perturbed_leaves(mask: Mask, params: Tree) -> Tree:
 def perturb(params: Tree, radius: jax.Array, climb: Climb, is_cheap: bool = False) -> Tree:
     """`w + ε̂` in each leaf's dtype, to take a gradient at."""
     epsilon = scale(radius, climb.direction)
-    if (
-        is_cheap
-    ):  # A sub-batch may hold no targets, and its loss be 0/0, where the batch's is sound.
+    if is_cheap:
+        # A sub-batch may hold no targets, and its loss be 0/0, where the batch's is sound.
         is_sound = jnp.isfinite(climb.size)
         epsilon = jax.tree.map(lambda x: jnp.where(is_sound, x, 0), epsilon)
     return moved_to(add_scaled(select(params, epsilon), 1, epsilon), params)
@@ -164,8 +163,7 @@ def perturbation(
         climb = masked.climb(updates, state.ascent_state, params, axes, radius, grad_fn)
         epsilon = scale(radius, climb.direction)
         if params is not None:
-            w = select(params, epsilon)
-            epsilon = jax.tree.map(_lasting, epsilon, w, perturb(w, radius, climb))
+            epsilon = jax.tree.map(_lasting, epsilon, select(params, epsilon))
         elif any(g.dtype.itemsize < 4 for g in jax.tree.leaves(select(updates, epsilon))):
             raise ValueError(
                 "Weights of 16 bits would round most of `ε̂` away, unless `perturbation` sees them."
@@ -178,8 +176,9 @@ def perturbation(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _lasting(epsilon: jax.Array, w: jax.Array, moved: jax.Array) -> jax.Array:
+def _lasting(epsilon: jax.Array, w: jax.Array) -> jax.Array:
     """A step that the user's own sum with a 16-bit `w` does not round away."""
     if w.dtype.itemsize >= 4:
         return epsilon
+    moved = moved_to(add_scaled(w, 1, epsilon), w)
     return jnp.where(epsilon == 0, 0, add_scaled(moved, -1, w))
